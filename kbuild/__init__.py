@@ -1,0 +1,1 @@
+"""kbuild: the kernel build system for MindSpore's graph-kernel pass."""

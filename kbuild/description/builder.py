@@ -1,0 +1,232 @@
+"""Builds a graph from primitives, inferring and checking every shape and type on the way."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from kbuild.description.dtypes import BOOL, COMPLEX_OF, FLOAT32, PART_OF, DType, Number, convert, promote
+from kbuild.description.errors import InvalidOpError, UnsupportedOpError
+from kbuild.description.graph import COMPARISONS, FLOAT_TESTS, Op, Shape, Tensor
+
+MAX_TENSOR_BYTES = 1 << 48  # all that a process can address
+
+Operand = Tensor | Number
+
+
+def broadcast_shapes(shapes: Sequence[Shape]) -> Shape:
+    result = shapes[0]
+    for shape in shapes:
+        if shape != result:
+            pairs = list(itertools.zip_longest(reversed(result), reversed(shape), fillvalue=1))
+            if any(left != right and 1 not in (left, right) for left, right in pairs):
+                raise InvalidOpError(f"shapes {list(result)} and {list(shape)} do not broadcast")
+            result = tuple(right if left == 1 else left for left, right in reversed(pairs))
+    return result
+
+
+def normal_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise InvalidOpError(f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def with_extent(shape: Shape, axis: int, *extents: int) -> Shape:
+    """`shape` with one axis replaced by these."""
+    return (*shape[:axis], *extents, *shape[axis + 1 :])
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.ops: list[Op] = []
+        self.origin = 0
+        self._ids = itertools.count()
+
+    def tensor(self, shape: Shape, dtype: DType, value: tuple[Number, ...] | None = None) -> Tensor:
+        if math.prod(filter(None, shape)) * dtype.size > MAX_TENSOR_BYTES:
+            raise InvalidOpError(f"a tensor of shape {list(shape)} is larger than the limit of 2^48 bytes")
+        return Tensor(next(self._ids), shape or (1,), dtype, value)
+
+    def add(self, name: str, inputs: Iterable[Tensor], shape: Shape, dtype: DType, **attrs: Any) -> Tensor:
+        output = self.tensor(shape, dtype)
+        self.ops.append(Op(name, tuple(inputs), output, attrs, self.origin))
+        return output
+
+    def constant(self, values: Sequence[Number], dtype: DType, shape: Shape = (1,)) -> Tensor:
+        if dtype.kind == "c":
+            part = PART_OF[dtype]
+            return self.complex(self.constant(values, part, shape), self.constant([0], part))
+        try:
+            return self.tensor(shape, dtype, tuple(convert(value, dtype) for value in values))
+        except (OverflowError, ValueError):
+            raise InvalidOpError(f"a constant is out of range for {dtype}") from None
+
+    def full(self, shape: Shape, value: Number, dtype: DType) -> Tensor:
+        return self.broadcast(self.constant([value], dtype), shape)
+
+    def iota(self, shape: Shape, axis: int, dtype: DType) -> Tensor:
+        """Each element's position along `axis`, in a shape that broadcasts to `shape`."""
+        positions = self.add("Iota", (), (shape[axis],), dtype)
+        return self.reshape(positions, with_extent((1,) * len(shape), axis, shape[axis]))
+
+    # Element by element
+
+    def apply(self, name: str, *operands: Operand) -> Tensor:
+        """An elementwise primitive. Tensors are promoted to one type, which plain numbers take too."""
+        inputs = self._unify(operands)
+        if inputs[0].dtype.kind == "c":
+            raise UnsupportedOpError(f"is not defined on {inputs[0].dtype}")
+        dtype = BOOL if name in COMPARISONS or name in FLOAT_TESTS else inputs[0].dtype
+        return self.add(name, inputs, broadcast_shapes([tensor.shape for tensor in inputs]), dtype)
+
+    def select(self, condition: Tensor, if_true: Operand, if_false: Operand) -> Tensor:
+        left, right = self._unify((if_true, if_false))
+        if left.dtype.kind == "c":
+            return self.complex(*(self.select(condition, *pair) for pair in zip(self.parts(left), self.parts(right))))
+        shape = broadcast_shapes([condition.shape, left.shape, right.shape])
+        return self.add("Select", (self.cast(condition, BOOL), left, right), shape, left.dtype)
+
+    def _unify(self, operands: Sequence[Operand]) -> list[Tensor]:
+        dtype = promote([operand.dtype for operand in operands if isinstance(operand, Tensor)])
+        return [self.cast(x, dtype) if isinstance(x, Tensor) else self.constant([x], dtype) for x in operands]
+
+    def cast(self, x: Tensor, dtype: DType) -> Tensor:
+        if x.dtype == dtype:
+            return x
+        if dtype.kind == "c":
+            return self.complex(*(self.cast(part, PART_OF[dtype]) for part in self.parts(x)))
+        if x.dtype.kind == "c":
+            return self.cast(self.parts(x)[0], dtype)
+        return self.add("Cast", (x,), x.shape, dtype)
+
+    def widen(self, x: Tensor) -> Tensor:
+        """A 16-bit float as float32; anything else as it is."""
+        return self.cast(x, FLOAT32) if x.dtype.kind == "f" and x.dtype.size == 2 else x
+
+    def complex(self, real: Tensor, imaginary: Tensor) -> Tensor:
+        parts = self._unify((real, imaginary))
+        if parts[0].dtype not in COMPLEX_OF:
+            raise InvalidOpError(f"no complex type has parts of {parts[0].dtype}")
+        return self.add("Complex", parts, broadcast_shapes([real.shape, imaginary.shape]), COMPLEX_OF[parts[0].dtype])
+
+    def parts(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if x.dtype.kind != "c":
+            return x, self.full(x.shape, 0, x.dtype)
+        part = PART_OF[x.dtype]
+        return self.add("CReal", (x,), x.shape, part), self.add("CImag", (x,), x.shape, part)
+
+    # Moving data
+
+    def reshape(self, x: Tensor, shape: Shape) -> Tensor:
+        if x.shape == (shape or (1,)):
+            return x
+        if math.prod(shape) != x.size:
+            raise InvalidOpError(f"{list(x.shape)} has {x.size} elements, but {list(shape)} has {math.prod(shape)}")
+        return self.add("Reshape", (x,), shape, x.dtype)
+
+    def broadcast(self, x: Tensor, shape: Shape) -> Tensor:
+        if x.shape == shape:
+            return x
+        if broadcast_shapes([x.shape, shape]) != shape:
+            raise InvalidOpError(f"{list(x.shape)} does not broadcast to {list(shape)}")
+        return self.add("BroadcastTo", (x,), shape, x.dtype)
+
+    def transpose(self, x: Tensor, perm: Sequence[int]) -> Tensor:
+        rank = len(x.shape)
+        order = tuple(normal_axis(axis, rank) for axis in perm)
+        if sorted(order) != list(range(rank)):
+            raise InvalidOpError(f"{list(perm)} is not a permutation of {rank} axes")
+        return self.add("Transpose", (x,), tuple(x.shape[axis] for axis in order), x.dtype, perm=order)
+
+    def swap_last_axes(self, x: Tensor) -> Tensor:
+        return self.transpose(x, [*range(len(x.shape) - 2), -1, -2])
+
+    def slice(self, x: Tensor, picks: Sequence[range]) -> Tensor:
+        """`picks` holds the positions to keep along each axis."""
+        if len(picks) != len(x.shape):
+            raise InvalidOpError(f"{len(picks)} axes are sliced, but {list(x.shape)} has {len(x.shape)}")
+        for pick, extent in zip(picks, x.shape):
+            if pick and not (0 <= pick[0] < extent and 0 <= pick[-1] < extent):
+                raise InvalidOpError(f"positions {pick[0]} to {pick[-1]} are outside an axis of {extent}")
+        begin = tuple(pick[0] if pick else 0 for pick in picks)
+        steps = tuple(pick.step if len(pick) > 1 else 1 for pick in picks)
+        return self.add("Slice", (x,), tuple(map(len, picks)), x.dtype, begin=begin, steps=steps)
+
+    def take(self, x: Tensor, axis: int, pick: range) -> Tensor:
+        return self.slice(x, [pick if position == axis else range(n) for position, n in enumerate(x.shape)])
+
+    def concat(self, pieces: Sequence[Tensor], axis: int) -> Tensor:
+        first = pieces[0].shape
+        axis = normal_axis(axis, len(first))
+        for piece in pieces:
+            if len(piece.shape) != len(first) or with_extent(piece.shape, axis) != with_extent(first, axis):
+                raise InvalidOpError(f"{list(first)} and {list(piece.shape)} cannot be joined along axis {axis}")
+        inputs = self._unify(pieces)
+        shape = with_extent(first, axis, sum(piece.shape[axis] for piece in pieces))
+        return self.add("Concat", inputs, shape, inputs[0].dtype, axis=axis)
+
+    def pad(self, x: Tensor, head: Sequence[int], tail: Sequence[int], value: Number = 0) -> Tensor:
+        if not len(head) == len(tail) == len(x.shape) or min(*head, *tail) < 0:
+            raise InvalidOpError(f"{list(x.shape)} cannot be padded by {list(head)} and {list(tail)}")
+        if not any(head) and not any(tail):
+            return x
+        shape = tuple(map(sum, zip(head, x.shape, tail)))
+        return self.add("Pad", (x, self.constant([value], x.dtype)), shape, x.dtype, head=tuple(head))
+
+    def gather(self, x: Tensor, indices: Tensor, axis: int) -> Tensor:
+        axis = normal_axis(axis, len(x.shape))
+        shape = with_extent(x.shape, axis, *indices.shape)
+        return self.add("Gather", (x, as_indices(indices)), shape, x.dtype, axis=axis)
+
+    # Combining elements. These return 16-bit floats widened.
+
+    def scatter_add(self, base: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+        base, updates = self._summands(base, updates)
+        return self.add("ScatterAdd", (base, as_indices(indices), updates), base.shape, base.dtype)
+
+    def reduce(self, name: str, x: Tensor, axes: Iterable[int]) -> Tensor:
+        """Keeps the reduced axes, as 1."""
+        axes = tuple(sorted({normal_axis(axis, len(x.shape)) for axis in axes}))
+        if name == "ReduceSum" and x.dtype.kind == "c":
+            return self.complex(*(self.reduce(name, part, axes) for part in self.parts(x)))
+        if x.dtype == BOOL:
+            name = {"ReduceSum": "ReduceMax", "ReduceProd": "ReduceMin"}.get(name, name)
+        else:
+            (x,) = self._summands(x)
+        shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
+        return self.add(name, (x,), shape, x.dtype, axes=axes)
+
+    def scan(self, name: str, x: Tensor, axis: int, exclusive: bool, reverse: bool) -> Tensor:
+        (x,) = self._summands(x)
+        axis = normal_axis(axis, len(x.shape))
+        return self.add(name, (x,), x.shape, x.dtype, axis=axis, exclusive=exclusive, reverse=reverse)
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        if min(len(a.shape), len(b.shape)) < 2 or a.shape[-1] != b.shape[-2]:
+            raise InvalidOpError(f"matrices {list(a.shape)} and {list(b.shape)} cannot be multiplied")
+        batch = broadcast_shapes([a.shape[:-2], b.shape[:-2]])
+        a, b = (self.reshape(x, (1,) * (len(batch) + 2 - len(x.shape)) + x.shape) for x in self._summands(a, b))
+        return self.add("MatMul", (a, b), (*batch, a.shape[-2], b.shape[-1]), a.dtype)
+
+    def conv2d(self, x: Tensor, weights: Tensor, strides: Shape, dilations: Shape) -> Tensor:
+        if x.shape[3] != weights.shape[2]:
+            raise InvalidOpError(f"the input has {x.shape[3]} channels, but the weights have {weights.shape[2]}")
+        if min(*strides, *dilations, *weights.shape[:2]) < 1:
+            raise InvalidOpError("strides, dilations and the window must be at least 1")
+        windows = zip(x.shape[1:3], weights.shape, strides, dilations)
+        extents = [max(0, (n - (k - 1) * dilation - 1) // stride + 1) for n, k, stride, dilation in windows]
+        x, weights = self._summands(x, weights)
+        shape = (x.shape[0], *extents, weights.shape[3])
+        return self.add("Conv2D", (x, weights), shape, x.dtype, strides=strides, dilations=dilations)
+
+    def _summands(self, *operands: Tensor) -> list[Tensor]:
+        tensors = self._unify(operands)
+        if tensors[0].dtype.kind in "bc":
+            raise UnsupportedOpError(f"is not defined on {tensors[0].dtype}")
+        return [self.widen(tensor) for tensor in tensors]
+
+
+def as_indices(x: Tensor) -> Tensor:
+    if not x.dtype.is_integer:
+        raise InvalidOpError(f"indices must be integers, not {x.dtype}")
+    return x

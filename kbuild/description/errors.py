@@ -1,0 +1,23 @@
+"""What can be wrong with a description."""
+
+
+class DescriptionError(Exception):
+    """A description that no backend can build. `place` is such as `op_desc[3].input_desc[0]`, or empty."""
+
+    def __init__(self, place: str, cause: str, kernel: str | None = None) -> None:
+        super().__init__(f"{place}: {cause}" if place else cause)
+        self.place = place
+        self.cause = cause
+        self.kernel = kernel  # the kernel's name, if it was read and is usable
+
+
+class MalformedError(Exception):
+    """The document breaks the schema somewhere. The schema then says where."""
+
+
+class InvalidOpError(Exception):
+    """An op contradicts itself. Whoever knows its place turns this into a `DescriptionError`."""
+
+
+class UnsupportedOpError(Exception):
+    """An op may be right, but has no form in primitives. A vendor's backend can still build it."""

@@ -1,0 +1,87 @@
+"""The frozen, typed graph that a description stands for.
+
+Every op in it is a primitive: pure, with one output, and with operands already cast to the type that it computes in.
+
+| primitives | operands | attributes |
+|---|---|---|
+| `ELEMENTWISE` | broadcast as in NumPy; all of one type, but for `Select`'s condition and `Cast` | |
+| `Reshape`, `BroadcastTo` | x | |
+| `Transpose` | x | `perm` |
+| `Slice` | x, of the output's rank | `begin`, `steps` (may be negative); the counts are the output's shape |
+| `Concat` | any number | `axis` |
+| `Pad` | x, a value of shape [1] | `head`; the tails follow from the output's shape |
+| `Iota` | none: 0, 1, 2... along the output's only axis | |
+| `Gather` | x, integer indices; an index below 0 or past the end gives 0 | `axis` |
+| `ScatterAdd` | base [R, C], indices [N], updates [N, C]; an index below 0 or past the end is dropped | |
+| `REDUCTIONS` | x; the output keeps reduced axes as 1. NaN wins in a maximum or a minimum | `axes`, sorted |
+| `CumSum`, `CumProd` | x | `axis`, `exclusive`, `reverse` |
+| `MatMul` | a [..., M, K], b [..., K, N] of one rank; leading axes broadcast | |
+| `Conv2D` | x [N, H, W, C], weights [KH, KW, C, O]; no padding | `strides`, `dilations`, each (h, w) |
+
+Complex types reach only `Complex`, `CReal`, `CImag` and the ops that move data. Reductions, scans, `ScatterAdd`,
+`MatMul` and `Conv2D` never see a 16-bit float: they compute in float32, and a `Cast` follows.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from kbuild.description.dtypes import DType, Number
+
+Shape = tuple[int, ...]
+
+# Defined on floats only.
+TRANSCENDENTAL = frozenset({
+    "Exp", "Expm1", "Log", "Log1p", "Tanh", "Erf", "Erfc", "Sin", "Cos", "Tan", "Asin", "ACos", "Atan", "Atan2",
+    "Sinh", "Cosh", "Asinh", "Acosh", "Atanh",
+})  # fmt: skip
+ROUNDING = frozenset({"Floor", "Ceil", "Trunc", "Round"})
+FLOAT_TESTS = frozenset({"IsNan", "IsInf", "IsFinite"})
+# Defined on floats and integers. `Div` truncates integers.
+ARITHMETIC = frozenset({
+    "Add", "Sub", "Mul", "Div", "FloorDiv", "Mod", "FloorMod", "Pow", "Maximum", "Minimum", "Abs", "Neg", "Sign",
+})  # fmt: skip
+COMPARISONS = frozenset({"Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"})
+# Defined on booleans and, bit by bit, on integers.
+BITWISE = frozenset({"And", "Or", "Xor", "Not"})
+ELEMENTWISE = frozenset({"Sqrt", "Select", "Cast", "Complex", "CReal", "CImag"}).union(
+    TRANSCENDENTAL, ROUNDING, FLOAT_TESTS, ARITHMETIC, COMPARISONS, BITWISE
+)
+# On booleans, `ReduceMax` is "any" and `ReduceMin` is "all".
+REDUCTIONS = frozenset({"ReduceSum", "ReduceProd", "ReduceMax", "ReduceMin"})
+
+
+class Tensor(NamedTuple):
+    id: int  # unique in its graph
+    shape: Shape
+    dtype: DType
+    value: tuple[Number, ...] | None = None  # a constant's elements in row-major order, exact in `dtype`
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.size
+
+
+class Op(NamedTuple):
+    name: str
+    inputs: tuple[Tensor, ...]
+    output: Tensor
+    attrs: Mapping[str, Any]
+    origin: int  # the index in `op_desc` of the op that this one is, or is a part of
+
+
+class Output(NamedTuple):
+    declared: Tensor  # the buffer that the caller passes
+    source: Tensor | None  # of the same size and type; None for an `Assign`'s result, which is not written
+
+
+class Graph(NamedTuple):
+    inputs: tuple[Tensor, ...]
+    ops: tuple[Op, ...]  # each after the ops that it reads
+    outputs: tuple[Output, ...]
+    # What is left in an input, by its position. Every op reads inputs as they were before the call.
+    writes: Mapping[int, Tensor]

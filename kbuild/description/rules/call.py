@@ -1,0 +1,89 @@
+"""What a rule is given, and the table of rules."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from kbuild.description.dtypes import DType
+from kbuild.description.errors import InvalidOpError, UnsupportedOpError
+from kbuild.description.graph import Tensor
+from kbuild.description.written import WrittenOp, constant_elements, dtype_of
+
+if TYPE_CHECKING:
+    from kbuild.description.translate import Translation
+
+
+class Call:
+    """One written op. Its parameters are attributes up to format version 1, and constant operands in version 2."""
+
+    def __init__(self, op: WrittenOp, translation: "Translation") -> None:
+        self.op = op
+        self.translation = translation
+        self.b = translation.builder
+        self.shape = op.outputs[0].shape
+
+    @property
+    def dtype(self) -> DType:
+        return dtype_of(self.op.outputs[0], f"op_desc[{self.op.position}].output_desc[0]")
+
+    def tensor(self, position: int) -> Tensor:
+        if position >= len(self.op.inputs):
+            raise InvalidOpError(f"needs at least {position + 1} inputs, but has {len(self.op.inputs)}")
+        written = self.op.inputs[position]
+        return self.translation.operand(written, f"op_desc[{self.op.position}].input_desc[{written.group}]")
+
+    def tensors(self, count: int) -> list[Tensor]:
+        """All of the operands, which must be this many."""
+        if len(self.op.inputs) != count:
+            raise InvalidOpError(f"takes {count} input{'s' * (count != 1)}, but has {len(self.op.inputs)}")
+        return [self.tensor(position) for position in range(count)]
+
+    def parameter(self, name: str, position: int | None = None, default: Any = None) -> Any:
+        """The operand at `position` if there is one, else the attribute, else the default."""
+        if position is None or position >= len(self.op.inputs):
+            value = self.op.attrs.get(name, default)
+            if value is None:
+                raise InvalidOpError(f"lacks its {name!r}")
+            return value
+        written = self.op.inputs[position]
+        if written.value is None:
+            raise UnsupportedOpError(f"needs its {name!r} to be a constant")
+        if type(written.value) is list and written.value and len(written.value) != math.prod(written.shape):
+            raise InvalidOpError(f"{name!r} has {len(written.value)} values, but shape {list(written.shape)}")
+        return written.value
+
+    def integers(self, name: str, position: int | None = None, default: Any = None) -> list[int]:
+        values = constant_elements(self.parameter(name, position, default))
+        if values is None or any(type(value) is float or not -(2**63) <= value < 2**64 for value in values):
+            raise InvalidOpError(f"{name!r} must hold 64-bit integers")
+        return [int(value) for value in values]
+
+    def integer(self, name: str, position: int | None = None, default: int | None = None) -> int:
+        values = self.integers(name, position, default)
+        if len(values) != 1:
+            raise InvalidOpError(f"{name!r} must be one integer, not {len(values)}")
+        return values[0]
+
+    def flag(self, name: str, position: int | None = None) -> bool:
+        return bool(self.integer(name, position, False))
+
+    def number(self, name: str, position: int | None = None, default: float | None = None) -> int | float:
+        values = constant_elements(self.parameter(name, position, default))
+        if values is None or len(values) != 1:
+            raise InvalidOpError(f"{name!r} must be one number")
+        number: int | float = values[0]
+        return number
+
+
+Rule = Callable[[Call], Tensor | Sequence[Tensor]]
+RULES: dict[str, Rule] = {}
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    """Registers a rule. Its results are then checked against the declared shapes and cast to the declared types."""
+
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register

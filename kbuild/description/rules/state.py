@@ -1,0 +1,39 @@
+"""Ops that write into an input."""
+
+from kbuild.description.graph import Tensor
+from kbuild.description.rules.call import Call, rule
+
+
+def assign(call: Call, position: int, value: Tensor) -> Tensor:
+    """Leaves `value` in the operand at `position`, and returns it in that operand's shape and type."""
+    b, target = call.b, call.tensor(position)
+    value = b.reshape(value, target.shape) if value.size == target.size else b.broadcast(value, target.shape)
+    value = b.cast(value, target.dtype)
+    call.translation.write(call.op.inputs[position].name, value)
+    return value
+
+
+def _second_operand(call: Call) -> Tensor:
+    value = call.tensor(1)
+    if call.op.inputs[1].name not in call.translation.atomic_sums:
+        return value
+    target = call.tensor(0)
+    return call.b.apply("Add", target, call.b.reshape(value, target.shape))
+
+
+@rule("Assign", "AssignAdd", "AssignSub")
+def _assign(call: Call) -> Tensor:
+    update = call.op.name.removeprefix("Assign")
+    value = assign(call, 0, call.b.apply(update, *call.tensors(2)) if update else _second_operand(call))
+    result = call.op.outputs[0].name
+    call.translation.unwritten.add(result)
+    call.translation.share_storage(result, call.op.inputs[0].name)
+    return value
+
+
+@rule("InplaceAssign")
+def _assign_and_pass_on(call: Call) -> Tensor:
+    assign(call, 0, _second_operand(call))
+    if call.flag("fake_output"):
+        call.translation.unwritten.add(call.op.outputs[0].name)
+    return call.tensor(2)

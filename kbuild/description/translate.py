@@ -1,0 +1,134 @@
+"""Checks what a description means, and translates its ops into primitives."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from kbuild.description.builder import Builder
+from kbuild.description.errors import DescriptionError, InvalidOpError, UnsupportedOpError
+from kbuild.description.graph import Graph, Output, Shape, Tensor
+from kbuild.description.order import in_dependency_order
+from kbuild.description.rules import RULES, Call
+from kbuild.description.written import WrittenOp, WrittenTensor, constant_elements, dtype_of
+
+# In any other layout, an op's shapes follow the vendor's rules, and a mismatch is no proof of a fault.
+_PLAIN_FORMATS = frozenset({"", "DefaultFormat", "ND", "NCHW", "NHWC", "NCDHW", "NDHWC"})
+
+
+def same_layout(left: Shape, right: Shape) -> bool:
+    """Axes of 1 move no element, and descriptions add and drop them freely."""
+    return left == right or [n for n in left if n != 1] == [n for n in right if n != 1]
+
+
+class Translation:
+    def __init__(
+        self,
+        inputs: list[WrittenTensor],
+        ops: list[WrittenOp],
+        outputs: list[WrittenTensor],
+        target_info: Mapping[str, Any],
+    ) -> None:
+        self._inputs, self._ops, self._outputs = inputs, ops, outputs
+        self.target_info = target_info
+        self.builder = Builder()
+        self.unsupported = ""
+        every = (*inputs, *(tensor for op in ops for tensor in op.outputs))
+        self.dynamic = any(min(tensor.shape) < 0 for tensor in every)
+        self._tensors: dict[str, Tensor] = {}
+        self._storage: dict[str, int] = {}  # the input that a name is, or is a reshaping of
+        self._writes: dict[int, Tensor] = {}
+        self.unwritten: set[str] = set()  # results of `Assign`
+        self.atomic_sums: set[str] = set()
+
+    def run(self) -> Graph | None:
+        ordered = in_dependency_order(self._inputs, self._ops, self._outputs)
+        if self.dynamic:
+            self.unsupported = "a dimension is unknown (-1 or -2)"
+            return None
+        inputs = []
+        for position, written in enumerate(self._inputs):
+            inputs.append(self._declare(written, f"input_desc[{written.group}]"))
+            self._tensors.setdefault(written.name, inputs[-1])
+            self._storage.setdefault(written.name, position)
+        for op in ordered:
+            self._translate(op)
+        outputs = tuple(self._output(written, position) for position, written in enumerate(self._outputs))
+        return None if self.unsupported else Graph(tuple(inputs), tuple(self.builder.ops), outputs, self._writes)
+
+    def _translate(self, op: WrittenOp) -> None:
+        place = f"op_desc[{op.position}]"
+        self.builder.origin = op.position
+        try:
+            if op.name not in RULES:
+                raise UnsupportedOpError("is an unknown op")
+            produced = RULES[op.name](Call(op, self))
+            results = [produced] if isinstance(produced, Tensor) else produced
+            if len(results) != len(op.outputs):
+                raise InvalidOpError(f"has {len(results)} outputs, but {len(op.outputs)} are declared")
+            for result, declared in zip(results, op.outputs):
+                self._tensors[declared.name] = self._as_declared(result, declared, place)
+        except (InvalidOpError, UnsupportedOpError) as error:
+            plain = all(tensor.format in _PLAIN_FORMATS for tensor in (*op.inputs, *op.outputs))
+            if isinstance(error, InvalidOpError) and plain:
+                raise DescriptionError(place, f"{op.name}: {error}") from None
+            self.unsupported = self.unsupported or f"{place}: {op.name[:80]!r} {error}"
+            for position, declared in enumerate(op.outputs):
+                self._tensors[declared.name] = self._declare(declared, f"{place}.output_desc[{position}]")
+
+    def _as_declared(self, result: Tensor, declared: WrittenTensor, place: str) -> Tensor:
+        if declared.name in self.unwritten:
+            return result
+        if not same_layout(result.shape, declared.shape):
+            raise InvalidOpError(f"the inputs give shape {list(result.shape)}, but {list(declared.shape)} is declared")
+        dtype = dtype_of(declared, f"{place}.output_desc")
+        return self.builder.cast(self.builder.reshape(result, declared.shape), dtype)
+
+    def _declare(self, written: WrittenTensor, place: str) -> Tensor:
+        try:
+            return self.builder.tensor(written.shape, dtype_of(written, place))
+        except InvalidOpError as error:
+            raise DescriptionError(place, str(error)) from None
+
+    def _output(self, written: WrittenTensor, position: int) -> Output:
+        place = f"output_desc[{position}]"
+        declared = self._declare(written, place)
+        return Output(declared, None if written.name in self.unwritten else self.operand(written, place))
+
+    def operand(self, written: WrittenTensor, place: str) -> Tensor:
+        """The tensor that an op or the kernel's outputs name."""
+        if written.value is not None and written.name not in self._tensors:
+            return self._constant(written, place)
+        tensor = self._tensors[written.name]
+        if tensor.shape == written.shape and tensor.dtype.name == written.type_name:
+            return tensor
+        if written.name in self.unwritten and written.shape == (1,):
+            return tensor
+        if tensor.dtype != dtype_of(written, place) or not same_layout(tensor.shape, written.shape):
+            raise DescriptionError(
+                place,
+                f"{written.name!r} is {tensor.dtype} {list(tensor.shape)}, "
+                f"but is declared here as {written.type_name} {list(written.shape)}",
+            )
+        return self.builder.reshape(tensor, written.shape)
+
+    def _constant(self, written: WrittenTensor, place: str) -> Tensor:
+        elements = constant_elements(written.value)
+        if elements is None:
+            raise DescriptionError(place, f"the value of the constant {written.name!r} must hold only numbers")
+        size = math.prod(written.shape)
+        if len(elements) != size or min(written.shape) < 0:
+            shape = list(written.shape)
+            raise DescriptionError(place, f"the constant has {len(elements)} values, but shape {shape} needs {size}")
+        try:
+            return self.builder.constant(elements, dtype_of(written, place), written.shape)
+        except InvalidOpError as error:
+            raise DescriptionError(place, str(error)) from None
+
+    def share_storage(self, name: str, original: str) -> None:
+        if original in self._storage:
+            self._storage[name] = self._storage[original]
+
+    def write(self, name: str, value: Tensor) -> None:
+        """An `Assign` to anything but an input has no effect that could be seen."""
+        if name in self._storage:
+            self._writes[self._storage[name]] = value
