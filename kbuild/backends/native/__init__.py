@@ -1,0 +1,1 @@
+"""The built-in compiler: from a graph to a CPU kernel, through LLVM."""

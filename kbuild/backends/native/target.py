@@ -1,0 +1,78 @@
+"""The CPUs that kernels are built for."""
+
+import os
+from typing import NamedTuple
+
+
+class Target(NamedTuple):
+    arch: str  # x86_64 or aarch64
+    cpu: str  # LLVM's name for it
+    features: tuple[str, ...]  # what a kernel may use; for a named CPU, the main ones
+    overrides: str = ""  # LLVM's feature string, for a host that may lack some of its model's features
+
+    @property
+    def triple(self) -> str:
+        return f"{self.arch}-unknown-linux-gnu"
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if "avx512bw" in self.features else 32 if "avx2" in self.features else 16
+
+    @property
+    def vector_registers(self) -> int:
+        return 32 if self.arch == "aarch64" or self.vector_bytes == 64 else 16
+
+    @property
+    def has_fma(self) -> bool:
+        return self.arch == "aarch64" or "fma" in self.features
+
+    @property
+    def converts_float16(self) -> bool:
+        return self.arch == "aarch64" or "f16c" in self.features
+
+
+# Below SSE4.1 there is no instruction for rounding, and LLVM would call the C library.
+_SSE4 = ("sse4.1", "sse4.2")
+_AVX2 = (*_SSE4, "avx", "avx2", "f16c", "fma")
+_AVX512 = (*_AVX2, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
+_X86 = {
+    _SSE4: "x86-64-v2 nehalem westmere silvermont goldmont tremont",
+    (*_SSE4, "avx"): "sandybridge",
+    (*_SSE4, "avx", "f16c"): "ivybridge",
+    _AVX2: "x86-64-v3 core-avx2 haswell broadwell skylake alderlake raptorlake meteorlake arrowlake sierraforest "
+    "znver1 znver2 znver3",
+    _AVX512: "x86-64-v4 skylake-avx512 cascadelake cooperlake icelake-client icelake-server tigerlake rocketlake "
+    "sapphirerapids emeraldrapids graniterapids znver4 znver5",
+}
+_ARM = "cortex-a53 cortex-a55 cortex-a72 cortex-a76 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 tsv110 ampere1"
+
+NAMED = {
+    **{cpu: Target("x86_64", cpu, features) for features, names in _X86.items() for cpu in names.split()},
+    **{cpu: Target("aarch64", cpu, ("neon",)) for cpu in _ARM.split()},
+    "armv8-a": Target("aarch64", "generic", ("neon",)),
+}
+# For a description that names another architecture than the host's. MindSpore itself assumes AVX2 on x86.
+BASELINES = {"x86_64": NAMED["x86-64-v3"], "aarch64": NAMED["armv8-a"]}
+HOST_ARCH = os.uname().machine
+
+
+def host() -> Target:
+    import llvmlite.binding as llvm
+
+    found = llvm.get_host_cpu_features()
+    features = tuple(sorted(name for name, present in found.items() if present))
+    return Target(HOST_ARCH, llvm.get_host_cpu_name(), features, found.flatten())
+
+
+def host_fingerprint() -> str:
+    """Changes whenever `host()` does, without the cost of loading LLVM."""
+    wanted = ("vendor_id", "cpu family", "model", "stepping", "flags", "Features", "CPU implementer", "CPU part")
+    facts = [HOST_ARCH]
+    with open("/proc/cpuinfo") as lines:
+        for line in lines:
+            name, _, value = line.partition(":")
+            if not name.strip():
+                break
+            if name.strip() in wanted:
+                facts.append(value.strip())
+    return " ".join(facts)
