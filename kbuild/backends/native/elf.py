@@ -98,7 +98,7 @@ class ObjectFile:
             for position, section in enumerate(self._sections):
                 if section.type == _PROGBITS and section.flags & (_ALLOC | _EXECUTE) == flags:
                     starts[position] = _append(merged, self._contents(section), section.alignment)
-            base = add(name, _PROGBITS, flags, bytes(merged), 64).address
+            base = add(name, _PROGBITS, flags, bytes(merged or 1), 64).address
             addresses.update({position: base + start for position, start in starts.items()})
         self._relocate(image, addresses)
 
