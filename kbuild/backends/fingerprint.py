@@ -1,0 +1,64 @@
+"""Parts of a backend's identity: what its files and environment variables hold."""
+
+import contextlib
+import hashlib
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+MISSING = "missing"
+_CHEAP_BYTES = 1 << 19  # hashed in about the time that looking up a remembered hash takes
+_SETTLED_NS = 2 * 10**9  # within one tick of a coarse clock, a file can change and keep its times
+
+
+def declared(inputs: Iterable[str], variables: Iterable[str]) -> dict[str, str]:
+    """The parts for a backend's `inputs` and `env` options."""
+    parts = {f"file {name}": path_digest(os.path.expanduser(name)) for name in inputs}
+    for name in variables:
+        if name in os.environ:  # hashed, because identities are stored and shown, and a variable may hold a secret
+            parts[f"environment {name}"] = hashlib.sha256(os.fsencode(os.environ[name])).hexdigest()
+    return parts
+
+
+def path_digest(path: str) -> str:
+    """Of a file's bytes, or of the names and bytes of all files under a folder."""
+    if not os.path.isdir(path):
+        return _file_digest(path)
+    files = sorted(file for file in Path(path).rglob("*") if "__pycache__" not in file.parts and file.is_file())
+    listing = [(str(file.relative_to(path)), _file_digest(str(file))) for file in files]
+    return hashlib.sha256(repr(listing).encode()).hexdigest()
+
+
+def _file_digest(path: str) -> str:
+    if not os.path.isfile(path):
+        return MISSING
+    status = os.stat(path)
+    signature = f"1 {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    try:
+        if status.st_size <= _CHEAP_BYTES or time.time_ns() - status.st_ctime_ns < _SETTLED_NS:
+            return _hash(path)
+        return _remembered_hash(path, signature)
+    except OSError:  # a program can be executable and not readable
+        return signature
+
+
+def _remembered_hash(path: str, signature: str) -> str:
+    import platformdirs
+
+    cache = os.environ.get("KBUILD_CACHE_DIR") or platformdirs.user_cache_dir("kbuild")
+    memo = Path(cache, "file-hashes", hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest())
+    with contextlib.suppress(OSError, ValueError):
+        seen, digest = memo.read_text().split("\n")
+        if seen == signature and len(digest) == 64:
+            return digest
+    digest = _hash(path)
+    with contextlib.suppress(OSError):
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        memo.write_text(f"{signature}\n{digest}")
+    return digest
+
+
+def _hash(path: str) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
