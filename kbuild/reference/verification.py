@@ -1,0 +1,106 @@
+"""Decides whether a built kernel is right."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from kbuild.description import Description, Graph
+from kbuild.reference.arrays import Array, carrier_type
+from kbuild.reference.bounds import BY_THE_GRAPH, REARRANGED, Tolerance
+from kbuild.reference.comparison import Finding, compare, expect
+from kbuild.reference.evaluation import last_uses
+from kbuild.reference.kernel import ContractError, Kernel, run
+from kbuild.reference.samples import sample_inputs
+
+MEMORY_LIMIT = 8 << 30
+_SMALL_BYTES = 32 << 20  # below this, a second trial costs next to nothing
+_ELF_MACHINES = {b"\x3e\x00": "x86_64", b"\xb7\x00": "aarch64"}
+
+
+class Verdict(NamedTuple):
+    status: Literal["verified", "wrong", "not verified"]
+    reason: str = ""
+
+
+def verify(description: Description, files: Mapping[str, bytes], memory_limit: int = MEMORY_LIMIT) -> Verdict:
+    """`files` are a kernel's, by suffix. A kernel that overruns a buffer kills the process: call this in a worker."""
+    metadata = json.loads(files[".json"])
+    target = metadata["target"] if isinstance(metadata.get("target"), dict) else {}
+    if ".so" not in files or not (target or "cpu" in (description.process, metadata.get("process"))):
+        return Verdict("not verified", "it is not a CPU kernel")
+    if obstacle := _host_lacks(files[".so"], target):
+        return Verdict("not verified", obstacle)
+    graph = description.graph
+    if graph is None:
+        return Verdict("not verified", f"there is no reference for it: {description.unsupported}")
+    if (needed := memory_needed(graph)) > memory_limit:
+        return Verdict("not verified", f"it is too large: it needs {needed >> 20:,} MiB of {memory_limit >> 20:,}")
+    try:
+        with Kernel(files[".so"], description.name) as kernel:
+            return _try(kernel, graph, BY_THE_GRAPH if target else REARRANGED)
+    except ContractError as error:
+        return Verdict("wrong", f"the kernel {error}")
+    except (OSError, MemoryError) as error:
+        return Verdict("not verified", f"it cannot run here: {error}")
+
+
+def check(
+    kernel: Kernel, graph: Graph, inputs: Sequence[Array], threads: int = 3, tolerance: Tolerance = BY_THE_GRAPH
+) -> Verdict:
+    """One trial, on these inputs. Raises `ContractError`."""
+    return _verdict([_trial(kernel, graph, inputs, tolerance, threads, misalign=True)])
+
+
+def _host_lacks(library: bytes, target: Mapping[str, Any]) -> str | None:
+    host = os.uname().machine
+    arch = target.get("arch") or _ELF_MACHINES.get(library[18:20], host)
+    if arch != host:
+        return f"it is built for {arch}, and this host is {host}"
+    if not target.get("features"):
+        return None
+    import llvmlite.binding as llvm
+
+    present = llvm.get_host_cpu_features()
+    missing = [feature for feature in target["features"] if not present.get(feature)]
+    return f"this host's CPU lacks {', '.join(missing)}" if missing else None
+
+
+def _argument_bytes(graph: Graph) -> int:
+    return sum(x.nbytes for x in graph.inputs) + sum(output.declared.nbytes for output in graph.outputs)
+
+
+def memory_needed(graph: Graph) -> int:
+    """An estimate: two copies of the arguments, both bounds of every live tensor, and one op's scratch."""
+    last, live, total, peak = last_uses(graph), {}, 0, 0
+    for position, op in enumerate(graph.ops):
+        for x in (*op.inputs, op.output):
+            if x.id not in live:
+                live[x.id] = 2 * x.size * carrier_type(x.dtype).itemsize
+                total += live[x.id]
+        peak = max(peak, total + 16 * max(x.size for x in (*op.inputs, op.output)))
+        total -= sum(live.pop(x.id, 0) for x in (*op.inputs, op.output) if last.get(x.id, position) == position)
+    return 2 * _argument_bytes(graph) + peak
+
+
+def _try(kernel: Kernel, graph: Graph, tolerance: Tolerance) -> Verdict:
+    trials = [_trial(kernel, graph, sample_inputs(graph), tolerance, threads=3, misalign=True)]
+    if memory_needed(graph) < _SMALL_BYTES:
+        trials.append(_trial(kernel, graph, sample_inputs(graph, 1), tolerance, threads=1, misalign=False))
+    return _verdict(trials)
+
+
+def _trial(
+    kernel: Kernel, graph: Graph, inputs: Sequence[Array], tolerance: Tolerance, threads: int, misalign: bool
+) -> list[Finding]:
+    actual = run(kernel, graph, inputs, threads, misalign)
+    return compare(graph, expect(graph, inputs, tolerance), actual, signed_zeros=not tolerance.arithmetic)
+
+
+def _verdict(trials: list[list[Finding]]) -> Verdict:
+    if fault := next((finding.fault for trial in trials for finding in trial if finding.fault), None):
+        return Verdict("wrong", fault)
+    for findings in zip(*trials):
+        if findings[0].size and not any(finding.compared for finding in findings):
+            return Verdict("not verified", f"{findings[0].name} depends on rounding so much that any value is right")
+    return Verdict("verified")
