@@ -260,6 +260,9 @@ class Code:
         self._top_level.append([self.lines, f"ret {result}", "}"])
         self.lines = outer
 
+    def trap(self) -> None:
+        self.call("llvm.trap", (), "void")
+
     def _label(self, name: str) -> None:
         self.lines.append(f"br label %{name}\n{name}:")
 

@@ -12,10 +12,13 @@ from kbuild.backends.native.target import Target
 def _machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    # Registers are allocated and instructions selected at -O2; IR passes would only repeat what schedules have done.
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.overrides, opt=2, reloc="pic", codemodel="small"
     )
+
+
+def prepare(target: Target) -> None:
+    _machine(target)
 
 
 def object_code(ir: str, target: Target) -> bytes:

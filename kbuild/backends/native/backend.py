@@ -1,0 +1,94 @@
+"""The native compiler as a backend. Only `prepare` and `compile` load it and LLVM."""
+
+import fnmatch
+import functools
+import hashlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import llvmlite
+
+import kbuild.description
+from kbuild.backends.base import CompileError, Job, OptionError, Product
+from kbuild.backends.native import target
+from kbuild.backends.native.target import Target
+
+_ARCH_NAMES = {"arm64": "aarch64", "amd64": "x86_64", "x86-64": "x86_64"}
+
+
+class NativeBackend:
+    targets = frozenset({"cpu"})
+
+    def __init__(self, name: str, options: Mapping[str, Any]) -> None:
+        self.name = name
+        for option in sorted(options.keys() - {"cpu", "schedules"}):
+            raise OptionError(f"the backend {name!r} has no option {option!r}; its options are cpu and schedules")
+        self._cpu = options.get("cpu", "host")
+        if self._cpu not in ("host", *target.NAMED):
+            known = ", ".join(target.NAMED)
+            raise OptionError(f"cpu = {self._cpu!r} is not a CPU that kbuild builds for; choose host or one of {known}")
+        self._pins = options.get("schedules", {})
+        if not isinstance(self._pins, Mapping):
+            raise OptionError("schedules must be a table from patterns of kernel names to schedules")
+        if self._pins:
+            from kbuild.backends.native.schedules import NAMES
+
+            for pinned in self._pins.values():
+                if pinned not in NAMES:
+                    raise OptionError(f"{pinned!r} is not a schedule; the schedules are {', '.join(NAMES)}")
+
+    def identity(self) -> Mapping[str, str]:
+        return {
+            "compiler": _source_digest(),
+            "llvmlite": llvmlite.__version__,
+            "cpu": _digest(target.host_fingerprint().encode()) if self._cpu == "host" else self._cpu,
+            "schedules": repr(list(self._pins.items())),
+        }
+
+    def prepare(self) -> None:
+        from kbuild.backends.native import compiler, machine  # noqa: F401
+
+        machine.prepare(self._own_target)
+
+    def refusal(self, job: Job) -> str | None:
+        if job.description.graph is None:
+            return job.description.unsupported
+        if (arch := self._arch(job)) not in target.BASELINES:
+            return f"target_info.arch: {arch[:40]!r} is not one of {', '.join(target.BASELINES)}"
+        return None
+
+    def compile(self, job: Job) -> Product:
+        from kbuild.backends.native.compiler import compile_graph
+
+        name, graph, arch = job.description.name, job.description.graph, self._arch(job)
+        if graph is None or arch not in target.BASELINES:
+            raise CompileError(str(self.refusal(job)))
+        chosen = self._own_target if arch == self._own_target.arch else target.BASELINES[arch]
+        pinned = next((pin for pattern, pin in self._pins.items() if fnmatch.fnmatchcase(name, pattern)), None)
+        return Product(compile_graph(name, graph, chosen, pinned, job.dump))
+
+    @functools.cached_property
+    def _own_target(self) -> Target:
+        return target.host() if self._cpu == "host" else target.NAMED[self._cpu]
+
+    def _arch(self, job: Job) -> str:
+        own = target.HOST_ARCH if self._cpu == "host" else target.NAMED[self._cpu].arch
+        named = "" if job.retarget else job.description.target_info.get("arch", "").lower()
+        return _ARCH_NAMES.get(named, named) or own
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Of the compiler's code, and of the rules that give it its graphs."""
+    sources = []
+    for root in (os.path.dirname(__file__), os.path.dirname(kbuild.description.__file__)):
+        for folder, _, names in sorted(os.walk(root)):
+            for name in sorted(name for name in names if name.endswith(".py")):
+                with open(os.path.join(folder, name), "rb") as source:
+                    sources.append(source.read())
+    return _digest(b"\0".join(sources))

@@ -1,0 +1,139 @@
+"""Emits the terms of a nest, each in the outermost loop that it can be in."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from kbuild.backends.native import formats, nodes, operations, vectors
+from kbuild.backends.native.frame import Frame
+from kbuild.backends.native.indexing import Index, as_value, plus, times
+from kbuild.backends.native.ir import Lines, Value
+from kbuild.backends.native.layout import Access
+from kbuild.backends.native.nest import Nest, Term, dims_of
+from kbuild.backends.native.nodes import Buffer
+from kbuild.description.dtypes import INT64
+
+T = TypeVar("T")
+
+
+class Lanes(NamedTuple):
+    """Vectors run along `dim`. Of their `width` lanes the first `used` are real."""
+
+    dim: int
+    width: int
+    used: int
+
+
+_SCALAR = Lanes(0, 1, 1)
+
+
+class _Scope(NamedTuple):
+    lines: Lines
+    indices: Mapping[int, Index]  # the dimensions that it fixes
+    dims: int
+    known: dict[Any, Any]
+
+
+class Evaluator:
+    def __init__(self, frame: Frame, nest: Nest) -> None:
+        self.code = frame.code
+        self.lanes = _SCALAR
+        self._pointers = {buffer: frame.pointer(buffer) for buffer in dict.fromkeys(nest.buffers)}
+        self._scopes = [_Scope(self.code.lines, {}, 0, {})]
+
+    def at(self, indices: Mapping[int, Index], body: Callable[[], T], lanes: Lanes | None = None) -> T:
+        """Runs `body` with these dimensions fixed. `lanes` comes with the index of its dimension."""
+        outer_lanes, self.lanes = self.lanes, lanes or self.lanes
+        self._scopes.append(_Scope(self.code.lines, indices, sum(1 << dim for dim in indices), {}))
+        result = body()
+        self._scopes.pop()
+        self.lanes = outer_lanes
+        return result
+
+    def provide(self, term: Term, value: Value) -> None:
+        """Gives a term its value here, in place of the code that would compute it."""
+        self._scope_of(term.dims).known[term] = value
+
+    def _scope_of(self, dims: int) -> _Scope:
+        for scope in self._scopes[::-1]:
+            if scope.dims & dims:
+                return scope
+        return self._scopes[0]
+
+    def _once(self, key: Any, dims: int, compute: Callable[[], T]) -> T:
+        scope = self._scope_of(dims)
+        if key not in scope.known:
+            inner, self.code.lines = self.code.lines, scope.lines
+            scope.known[key] = compute()
+            self.code.lines = inner
+        result: T = scope.known[key]
+        return result
+
+    def _position(self, strides: tuple[int, ...]) -> Index:
+        dims = dims_of(strides)
+        if not dims:
+            return 0
+
+        def add_innermost() -> Index:
+            indices = self._scope_of(dims).indices
+            position = self._position(tuple(0 if dim in indices else s for dim, s in enumerate(strides)))
+            for dim, index in indices.items():
+                if dim < len(strides):
+                    position = plus(position, times(index, strides[dim]))
+            return position
+
+        return self._once(strides, dims, add_innermost)
+
+    def address(self, buffer: Buffer, access: Access) -> Value:
+        element = formats.stored_element(buffer.dtype)
+        pointer = self.code.offset(self._pointers[buffer], self._position(access.strides), element)
+        return self.code.offset(pointer, access.offset, element)
+
+    def vector(self, term: Term) -> Value:
+        """The term in every lane, also if it is the same in all of them."""
+        width = self.lanes.width
+        if term.kind == nodes.CONSTANT:
+            return formats.constant(self.code, term.detail, term.dtype, width)
+        value = self._value(term)
+        return value if value.lanes == width else self._once((term, width), term.dims, lambda: value.splat(width))
+
+    def store(self, buffer: Buffer, access: Access, value: Value) -> None:
+        stride, used = (access.strides[self.lanes.dim], self.lanes.used) if value.lanes > 1 else (1, 1)
+        vectors.store(self.address(buffer, access), formats.to_stored(value), stride, used)
+
+    def _value(self, term: Term) -> Value:
+        return self._once(term, term.dims, lambda: self._compute(term))
+
+    def _compute(self, term: Term) -> Value:
+        lanes = self.lanes if term.dims >> self.lanes.dim & 1 else _SCALAR
+        if term.kind == nodes.APPLY:
+            operands = [self._value(x) if lanes is _SCALAR else self.vector(x) for x in term.operands]
+            return operations.apply(term.detail, operands, term.operands[-1].dtype, term.dtype)
+        if term.kind == nodes.CONSTANT:
+            return formats.constant(self.code, term.detail, term.dtype)
+        stride, element = term.access.strides[lanes.dim], formats.stored_element(term.dtype)
+        if term.kind == nodes.IOTA:
+            first = as_value(self.code, plus(self._position(term.access.strides), term.access.offset))
+            steps = self.code.vector([lane * stride for lane in range(lanes.width)], element)
+            return first.convert("trunc", element).splat(lanes.width) + steps
+        assert term.buffer
+        pointer = self.address(term.buffer, term.access)
+        if term.kind == nodes.LOOKUP:
+            return formats.from_stored(self._look_up(term, pointer, stride, lanes), term.dtype)
+        return formats.from_stored(vectors.load(pointer, element, stride, lanes.used, lanes.width), term.dtype)
+
+    def _look_up(self, term: Term, base: Value, stride: int, lanes: Lanes) -> Value:
+        """An index out of range reads index 0 instead, and gives 0."""
+        code, element, (indices,) = self.code, formats.stored_element(term.dtype), term.operands
+
+        def checked() -> tuple[Value, Value]:
+            index = formats.cast(self._value(indices), indices.dtype, INT64)
+            inside = index.compare("ult", term.detail.limit)
+            return inside, inside.select(index, 0) * term.detail.stride
+
+        inside, shift = self._once((term, "index"), indices.dims, checked)
+        if shift.lanes == 1:
+            found = vectors.load(code.offset(base, shift, element), element, stride, lanes.used, lanes.width)
+        else:
+            pointers = (code.offset(base, plus(shift.lane(n), n * stride), element) for n in range(lanes.used))
+            found = code.pack([code.load(pointer, element) for pointer in pointers], lanes.width)
+        return inside.select(found, 0)

@@ -1,0 +1,35 @@
+"""What the code of a stage sees of the function that it is in, and what the kernel sees of a stage."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from kbuild.backends.native import formats
+from kbuild.backends.native.indexing import Index
+from kbuild.backends.native.ir import Code, Value
+from kbuild.backends.native.nodes import Buffer
+
+
+class Frame:
+    def __init__(self, code: Code, tensors: Value, workspace: Value | None, offsets: Mapping[Buffer, int]) -> None:
+        self.code = code
+        self._tensors, self._workspace, self._offsets = tensors, workspace, offsets
+
+    def pointer(self, buffer: Buffer) -> Value:
+        """Emits the code that finds a buffer, so it belongs ahead of the loops."""
+        code = self.code
+        if buffer.argument is not None:
+            return code.load(code.offset(self._tensors, buffer.argument, "ptr"), "ptr")
+        if buffer.values is not None:
+            numbers = [formats.held_number(value, buffer.dtype) for value in buffer.values]
+            return code.table(numbers, formats.stored_element(buffer.dtype))
+        assert self._workspace is not None
+        return code.offset(self._workspace, self._offsets[buffer], "i8")
+
+
+class Task(NamedTuple):
+    """Loops, in `blocks` parts that can run in any order on any threads with the same result."""
+
+    emit: Callable[[Frame, Index, Index], None]  # the code for a range of blocks that is not empty
+    blocks: int
+    cycles: float  # an estimate for all of them, on one thread
+    buffers: Sequence[Buffer]

@@ -1,0 +1,80 @@
+"""Strided layouts, and the affine addresses that loops get from them."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+
+def dense_strides(shape: Sequence[int]) -> list[int]:
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return strides
+
+
+class Access(NamedTuple):
+    """Element `offset + sum(stride * index)`, over the dimensions of a loop nest."""
+
+    offset: int
+    strides: tuple[int, ...]
+
+
+class SplitNeededError(Exception):
+    """An address is affine only once `dim` is two loops, the inner of this extent."""
+
+    def __init__(self, dim: int, inner: int) -> None:
+        self.dim, self.inner = dim, inner
+
+
+class Layout(NamedTuple):
+    """Where each element of a row-major tensor lies in another flat tensor."""
+
+    axes: tuple[tuple[int, int], ...]  # extent and stride; no extent is 1, and no two neighbours could be one axis
+    offset: int = 0
+
+    @staticmethod
+    def of(shape: Iterable[int], strides: Iterable[int], offset: int = 0) -> "Layout":
+        axes: list[tuple[int, int]] = []
+        for extent, stride in zip(shape, strides):
+            if extent != 1:
+                outer = axes.pop()[0] if axes and axes[-1][1] == extent * stride else 1
+                axes.append((outer * extent, stride))
+        return Layout(tuple(axes), offset)
+
+    @staticmethod
+    def dense(size: int, offset: int = 0) -> "Layout":
+        return Layout(((size, 1),) if size != 1 else (), offset)
+
+    @property
+    def size(self) -> int:
+        return math.prod(extent for extent, _ in self.axes)
+
+    def follow(self, access: Access, extents: Sequence[int]) -> Access | None:
+        """Maps an access to the tensor into one to what it lies in; None if that is not affine.
+
+        It is affine when no loop carries from one axis into the next. Raises `SplitNeededError` if a split would help.
+        """
+        if len(self.axes) < 2:
+            step = self.axes[0][1] if self.axes else 0
+            return Access(self.offset + access.offset * step, tuple(stride * step for stride in access.strides))
+        offset, strides = self.offset, [0] * len(extents)
+        position, rests = access.offset, [abs(stride) for stride in access.strides]
+        for extent, step in reversed(self.axes):
+            position, start = divmod(position, extent)
+            offset += start * step
+            least = greatest = start
+            for dim, count in enumerate(extents):
+                rests[dim], digit = divmod(rests[dim], extent)
+                if not digit:
+                    continue
+                if extent % digit == 0 and count > extent // digit and count % (extent // digit) == 0:
+                    raise SplitNeededError(dim, extent // digit)
+                if access.strides[dim] < 0:
+                    least -= digit * (count - 1)
+                    strides[dim] -= digit * step
+                else:
+                    greatest += digit * (count - 1)
+                    strides[dim] += digit * step
+            if least < 0 or greatest >= extent:
+                return None
+        return Access(offset, tuple(strides))

@@ -1,0 +1,27 @@
+"""Sums neighbouring results side by side, one to a lane. Fits reductions that keep some dimension."""
+
+import math
+
+from kbuild.backends.native.frame import Task
+from kbuild.backends.native.nest import Nest, Stage
+from kbuild.backends.native.schedules._common import BLOCK, round_up, tasks_for, vector_width
+from kbuild.backends.native.target import Target
+from kbuild.backends.native.tiling import Tiling
+
+_ROWS = 32  # walking down more rows at a time defeats the prefetcher
+
+
+def schedule(stage: Stage, target: Target) -> list[Task] | None:
+    if not isinstance(stage, Nest) or not stage.reduced or not stage.kept:
+        return None
+    *outer, last = stage.kept
+    width, row = vector_width(stage, last, target, 4), stage.extents[last]
+    length = math.prod(stage.extents[dim] for dim in stage.reduced)
+    grid = [(dim, 1) for dim in outer]
+    longest = max(stage.reduced, key=stage.extents.__getitem__)
+    rows = max(_ROWS, BLOCK // row)
+    if stage.size > 8 * BLOCK and stage.extents[longest] >= 2 * rows:
+        grid = sorted([*grid, (longest, rows)])
+        length = length // stage.extents[longest] * rows
+    grid.append((last, round_up(max(1, 4 * BLOCK // length), width)))
+    return tasks_for(stage, Tiling(grid, [last, *stage.reduced], last, width), target)

@@ -1,0 +1,139 @@
+"""Matrix products and convolutions, a tile of the result at a time in registers.
+
+The right operand is first copied into panels as wide as a tile, unless it is small or is read only once.
+"""
+
+from kbuild.backends.native import formats, vectors
+from kbuild.backends.native.frame import Frame, Task
+from kbuild.backends.native.indexing import Index, count, digits, least, locate, plus, power_of_two_above, times
+from kbuild.backends.native.ir import Value
+from kbuild.backends.native.layout import Layout
+from kbuild.backends.native.nest import Routine, Stage
+from kbuild.backends.native.nodes import Buffer, Contraction
+from kbuild.backends.native.target import Target
+
+_LEFT_BLOCK_BYTES = 1 << 18  # of the left operand, reused for every panel
+_LONGEST_CHAIN = 4096  # a longer sum is made in parts, to keep it accurate
+
+
+def schedule(stage: Stage, target: Target) -> list[Task] | None:
+    if not isinstance(stage, Routine) or not isinstance(stage.detail, Contraction):
+        return None
+    return _Product(stage, stage.detail, target).tasks()
+
+
+class _Product:
+    def __init__(self, stage: Routine, shape: Contraction, target: Target) -> None:
+        self.shape, (self.a, self.b), self.result = shape, stage.operands, stage.result
+        size = self.result.dtype.size
+        self.element = formats.stored_element(self.result.dtype)
+        self.batches, self.rows, self.depth = shape.a_batches.size, shape.a_rows.size, shape.a_depth.size
+        self.lanes = target.vector_bytes // size
+        self.used = min(shape.columns, self.lanes * (2 if target.vector_registers == 16 else 4))
+        self.width = power_of_two_above(self.used)
+        self.panels = -(-shape.columns // self.used)
+        self.height = min(self.rows, 6 if self.rows * self.depth * shape.columns > 4096 else 1)
+        self.tiles = -(-self.rows // self.height)
+        self.tiles_in_block = min(self.tiles, max(16, _LEFT_BLOCK_BYTES // (self.height * self.depth * size)))
+        self.row_blocks = -(-self.tiles // self.tiles_in_block)
+        # Batches that share one right operand share its panels.
+        self.packed_batches = self.batches if any(stride for _, stride in shape.b_batches.axes) else 1
+        scattered = shape.b_columns != 1 or (self.panels > 1 and self.depth * shape.columns * size > 1 << 14)
+        self.packed: Buffer | None = None
+        if scattered and self.tiles > 1 and self.height > 1:
+            self.packed = Buffer(self.b.dtype, self.packed_batches * self.panels * self.depth * self.used)
+
+    def tasks(self) -> list[Task]:
+        blocks = self.batches * self.row_blocks * self.panels
+        cycles = (
+            self.batches * self.tiles * self.panels * self.depth * max(3, self.height * self.width / self.lanes / 2)
+        )
+        multiply = Task(self._multiply, blocks, cycles, [self.a, self.packed or self.b, self.result])
+        if not self.packed:
+            return [multiply]
+        return [Task(self._pack, self.packed_batches * self.panels, self.packed.size, [self.b, self.packed]), multiply]
+
+    def _first_column(self, panel: Index) -> Index:
+        """The last panel and the last tile step back to end at the edge, and repeat some results exactly."""
+        return least(times(panel, self.used), self.shape.columns - self.used)
+
+    def _panel_in_place(self, batch: Index, panel: Index) -> Index:
+        return plus(locate(batch, self.shape.b_batches), times(self._first_column(panel), self.shape.b_columns))
+
+    def _pack(self, frame: Frame, first: Index, stop: Index) -> None:
+        assert self.packed
+        code, element, shape = frame.code, self.element, self.shape
+        source, packed = frame.pointer(self.b), frame.pointer(self.packed)
+
+        def one_panel(block: Index, _: list[Value]) -> None:
+            start = code.offset(
+                source, self._panel_in_place(*digits(block, (self.packed_batches, self.panels))), element
+            )
+            panel = code.offset(packed, times(block, self.depth * self.used), element)
+
+            def one_row(k: Index, _: list[Value]) -> None:
+                place = code.offset(start, times(k, shape.b_depth), element)
+                row = vectors.load(place, element, shape.b_columns, self.used, self.used)
+                code.store(code.offset(panel, times(k, self.used), element), row)
+
+            count(code, 0, self.depth, 1, one_row)
+
+        count(code, first, stop, 1, one_panel)
+
+    def _multiply(self, frame: Frame, first: Index, stop: Index) -> None:
+        code, element, shape = frame.code, self.element, self.shape
+        a, b, result = frame.pointer(self.a), frame.pointer(self.packed or self.b), frame.pointer(self.result)
+
+        def one_block(block: Index, _: list[Value]) -> None:
+            batch, row_block, panel = digits(block, (self.batches, self.row_blocks, self.panels))
+            if self.packed:
+                number = plus(times(batch, self.panels * (self.packed_batches > 1)), panel)
+                right = code.offset(b, times(number, self.depth * self.used), element)
+            else:
+                right = code.offset(b, self._panel_in_place(batch, panel), element)
+            left = code.offset(a, locate(batch, shape.a_batches), element)
+            corner = plus(times(batch, self.rows * shape.columns), self._first_column(panel))
+
+            def one_tile(tile: Index, _: list[Value]) -> None:
+                top = least(times(tile, self.height), self.rows - self.height)
+                place = code.offset(result, plus(corner, times(top, shape.columns)), element)
+                for row, total in enumerate(self._tile(self._row_pointers(left, top), right)):
+                    vectors.store(code.offset(place, row * shape.columns, element), total, 1, self.used)
+
+            start = times(row_block, self.tiles_in_block)
+            count(code, start, least(plus(start, self.tiles_in_block), self.tiles), 1, one_tile)
+
+        count(code, first, stop, 1, one_block)
+
+    def _row_pointers(self, left: Value, top: Index) -> list[Value]:
+        code, rows = left.code, self.shape.a_rows
+        if len(rows.axes) > 1:
+            return [code.offset(left, locate(plus(top, row), rows), self.element) for row in range(self.height)]
+        first = code.offset(left, locate(top, rows), self.element)
+        return [code.offset(first, locate(row, rows), self.element) for row in range(self.height)]
+
+    def _tile(self, rows: list[Value], right: Value) -> list[Value]:
+        code, element = right.code, self.element
+        b_depth, b_columns = (self.used, 1) if self.packed else (self.shape.b_depth, self.shape.b_columns)
+        *outer, (length, stride) = self.shape.a_depth.axes or ((1, 0),)
+        zeros = [code.constant(0, element, self.width)] * self.height
+
+        def one_run(run: Index, carried: list[Value]) -> list[Value]:
+            a_start, b_start = locate(run, Layout(tuple(outer))), times(run, length)
+
+            def one_step(k: Index, totals: list[Value]) -> list[Value]:
+                place = code.offset(right, times(plus(b_start, k), b_depth), element)
+                factors = vectors.load(place, element, b_columns, self.used, self.width)
+                along = plus(a_start, times(k, stride))
+                scalars = (code.load(code.offset(row, along, element), element) for row in rows)
+                return [x.splat(self.width).multiply_add(factors, total) for x, total in zip(scalars, totals)]
+
+            def one_part(start: Index, totals: list[Value]) -> list[Value]:
+                part = count(code, start, least(plus(start, _LONGEST_CHAIN), length), 1, one_step, zeros)
+                return [total + more for total, more in zip(totals, part)]
+
+            if length > _LONGEST_CHAIN:
+                return count(code, 0, length, _LONGEST_CHAIN, one_part, carried)
+            return count(code, 0, length, 1, one_step, carried)
+
+        return count(code, 0, self.depth // length, 1, one_run, zeros)

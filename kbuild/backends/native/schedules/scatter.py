@@ -1,0 +1,58 @@
+"""Adds rows into the rows that indices name. Each block owns some rows of the result, so sums keep their order."""
+
+from collections.abc import Callable
+
+from kbuild.backends.native import formats
+from kbuild.backends.native.frame import Frame, Task
+from kbuild.backends.native.indexing import Index, count, plus, times
+from kbuild.backends.native.ir import Value
+from kbuild.backends.native.nest import Routine, Stage
+from kbuild.backends.native.nodes import Scatter
+from kbuild.backends.native.target import Target
+from kbuild.description.dtypes import INT64
+
+_WIDE_ROW = 32  # every thread reads every index, which pays only when rows are this wide
+
+
+def schedule(stage: Stage, target: Target) -> list[Task] | None:
+    if not isinstance(stage, Routine) or not isinstance(stage.detail, Scatter):
+        return None
+    rows, width, updates = stage.detail
+    element, index_type = formats.stored_element(stage.result.dtype), stage.operands[1].dtype
+    lanes = target.vector_bytes // stage.result.dtype.size
+    rows_in_block = 1 if width >= _WIDE_ROW else rows
+
+    def emit(frame: Frame, first: Index, stop: Index) -> None:
+        code = frame.code
+        base, indices, added, result = map(frame.pointer, (*stage.operands, stage.result))
+        low, high = times(first, rows_in_block), times(stop, rows_in_block)
+
+        def along_row(move: Callable[[Index, int], None]) -> None:
+            if width >= lanes:
+                count(code, 0, width - width % lanes, lanes, lambda column, _: move(column, lanes))
+            if width % lanes:
+                move(width - width % lanes, width % lanes)
+
+        def at(pointer: Value, row: Index, column: Index) -> Value:
+            return code.offset(pointer, plus(times(row, width), column), element)
+
+        def copy(row: Index, _: list[Value]) -> None:
+            along_row(lambda c, n: code.store(at(result, row, c), code.load(at(base, row, c), element, n)))
+
+        def update(position: Index, _: list[Value]) -> None:
+            stored = formats.stored_element(index_type)
+            row = formats.cast(code.load(code.offset(indices, position, stored), stored), index_type, INT64)
+
+            def add(column: Index, used: int) -> None:
+                place = at(result, row, column)
+                code.store(
+                    place, code.load(place, element, used) + code.load(at(added, position, column), element, used)
+                )
+
+            code.when((row >= low) & (row < high), lambda: along_row(add))
+
+        count(code, low, high, 1, copy)
+        count(code, 0, updates, 1, update)
+
+    cycles = (rows + updates) * (2 + width / 2)
+    return [Task(emit, rows // rows_in_block, cycles, [*stage.operands, stage.result])]
