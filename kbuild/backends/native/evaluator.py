@@ -37,6 +37,7 @@ class Evaluator:
     def __init__(self, frame: Frame, nest: Nest) -> None:
         self.code = frame.code
         self.lanes = _SCALAR
+        self._nest = nest
         self._pointers = {buffer: frame.pointer(buffer) for buffer in dict.fromkeys(nest.buffers)}
         self._scopes = [_Scope(self.code.lines, {}, 0, {})]
 
@@ -88,7 +89,14 @@ class Evaluator:
         pointer = self.code.offset(self._pointers[buffer], self._position(access.strides), element)
         return self.code.offset(pointer, access.offset, element)
 
-    def vector(self, term: Term) -> Value:
+    def values(self) -> list[Value]:
+        """What each store takes at the current point."""
+        for term in self._nest.terms:  # operands first, so that a long chain is no deep recursion
+            if term.kind != nodes.CONSTANT:
+                self._value(term)
+        return [self._vector(store.term) for store in self._nest.stores]
+
+    def _vector(self, term: Term) -> Value:
         """The term in every lane, also if it is the same in all of them."""
         width = self.lanes.width
         if term.kind == nodes.CONSTANT:
@@ -106,7 +114,7 @@ class Evaluator:
     def _compute(self, term: Term) -> Value:
         lanes = self.lanes if term.dims >> self.lanes.dim & 1 else _SCALAR
         if term.kind == nodes.APPLY:
-            operands = [self._value(x) if lanes is _SCALAR else self.vector(x) for x in term.operands]
+            operands = [self._value(x) if lanes is _SCALAR else self._vector(x) for x in term.operands]
             return operations.apply(term.detail, operands, term.operands[-1].dtype, term.dtype)
         if term.kind == nodes.CONSTANT:
             return formats.constant(self.code, term.detail, term.dtype)

@@ -163,7 +163,10 @@ class _Builder:
         elif node.kind == nodes.IOTA:
             term = Term(node.kind, node.dtype, access=access)
         else:
-            term = Term(node.kind, node.dtype, [self._term(x, access) for x in node.operands], node.detail)
+            operands = []
+            for operand in node.operands:  # a comprehension would double the depth of the recursion
+                operands.append(self._term(operand, access))
+            term = Term(node.kind, node.dtype, operands, node.detail)
         self._known[node, access] = term
         self._terms.append(term)
         return term

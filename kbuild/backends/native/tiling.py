@@ -113,7 +113,7 @@ class TiledLoops:
         if loops:
             return self._loop(loops[0], lambda now: self._reduced(loops[1:], now), totals)
         evaluator = self._evaluator
-        values = [(store, evaluator.vector(store.term)) for store in self.nest.stores]  # before any input is written
+        values = list(zip(self.nest.stores, evaluator.values()))  # every load comes before an input is written
         for store, value in values:
             if not store.reduction:
                 evaluator.store(store.buffer, store.access, value)
