@@ -47,9 +47,9 @@ class NativeBackend:
         }
 
     def prepare(self) -> None:
-        from kbuild.backends.native import compiler, machine  # noqa: F401
+        from kbuild.backends.native import compiler, entry  # noqa: F401
 
-        machine.prepare(self._own_target)
+        entry.entry_points(self._own_target)
 
     def refusal(self, job: Job) -> str | None:
         if job.description.graph is None:

@@ -4,12 +4,12 @@ import hashlib
 import json
 from collections.abc import Callable
 
-from kbuild.backends.native import machine
-from kbuild.backends.native.elf import ObjectFile
+from kbuild.backends.native import elf, machine
+from kbuild.backends.native.entry import static_image
 from kbuild.backends.native.fusion import fuse
 from kbuild.backends.native.listing import describe_graph, describe_stages
 from kbuild.backends.native.lower import lower
-from kbuild.backends.native.program import ENTRY, write_program
+from kbuild.backends.native.program import write_program
 from kbuild.backends.native.target import Target
 from kbuild.description import Graph
 
@@ -33,8 +33,8 @@ def compile_graph(
     program = write_program(levels, target, schedule)
     keep("3-kernel.ll", lambda: program.ir)
     keep("4-kernel.s", lambda: machine.assembly(program.ir, target))
-    code = ObjectFile(machine.object_code(program.ir, target), {ENTRY: f"{name}_kernel"})
-    relocatable, shared = code.relocatable(), code.shared()
+    image = static_image(name, program, target)
+    relocatable, shared = elf.object_file(image), elf.shared_library(image)
     metadata = {
         "kernelName": f"{name}_kernel",
         "sha256": hashlib.sha256(shared).hexdigest(),

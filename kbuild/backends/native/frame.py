@@ -10,19 +10,18 @@ from kbuild.backends.native.nodes import Buffer
 
 
 class Frame:
-    def __init__(self, code: Code, tensors: Value, workspace: Value | None, offsets: Mapping[Buffer, int]) -> None:
+    def __init__(self, code: Code, arguments: Value, workspace: Value, offsets: Mapping[Buffer, int]) -> None:
         self.code = code
-        self._tensors, self._workspace, self._offsets = tensors, workspace, offsets
+        self._arguments, self._workspace, self._offsets = arguments, workspace, offsets
 
     def pointer(self, buffer: Buffer) -> Value:
         """Emits the code that finds a buffer, so it belongs ahead of the loops."""
         code = self.code
         if buffer.argument is not None:
-            return code.load(code.offset(self._tensors, buffer.argument, "ptr"), "ptr")
+            return code.load(code.offset(self._arguments, 1 + buffer.argument, "ptr"), "ptr")  # after the callbacks
         if buffer.values is not None:
             numbers = [formats.held_number(value, buffer.dtype) for value in buffer.values]
             return code.table(numbers, formats.stored_element(buffer.dtype))
-        assert self._workspace is not None
         return code.offset(self._workspace, self._offsets[buffer], "i8")
 
 

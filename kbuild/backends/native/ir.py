@@ -188,15 +188,16 @@ class Code:
         self._top_level: Lines = self.lines
         self._declarations: dict[str, str] = {}
         self._tables: dict[str, str] = {}
-        self._count = 0
+        self._allocations: Lines = []
+        self.length = 0  # the names made so far, which is about the number of instructions
 
     def fresh(self, prefix: str) -> str:
-        self._count += 1
-        return f"{prefix}{self._count}"
+        self.length += 1
+        return f"{prefix}{self.length}"
 
     def emit(self, instruction: str, element: str, lanes: int = 1) -> Value:
-        self._count += 1
-        name = f"%v{self._count}"
+        self.length += 1
+        name = f"%v{self.length}"
         self.lines.append(f"{name} = {instruction}")
         return Value(self, name, element, lanes)
 
@@ -231,6 +232,12 @@ class Code:
 
     # Memory. Nothing is taken to be aligned.
 
+    def stack(self, kind: str) -> Value:
+        """Room for one value of this LLVM type, for as long as the function runs."""
+        name = self.fresh("%v")
+        self._allocations.append(f"{name} = alloca {kind}, align 16")
+        return Value(self, name, "ptr")
+
     def offset(self, pointer: Value, index: "Value | int", element: str) -> Value:
         if isinstance(index, int):
             if not index:
@@ -255,9 +262,9 @@ class Code:
 
     def function(self, header: str, body: Callable[[], object], result: str = "void") -> None:
         """Defines a function. `body` emits its instructions, and `result` is what it returns."""
-        outer, self.lines = self.lines, [f"define {header} nounwind {{"]
+        outer, self.lines, self._allocations = self.lines, [], []
         body()
-        self._top_level.append([self.lines, f"ret {result}", "}"])
+        self._top_level.append([f"define {header} nounwind {{", self._allocations, self.lines, f"ret {result}", "}"])
         self.lines = outer
 
     def trap(self) -> None:
@@ -287,13 +294,14 @@ class Code:
         outer.append(f"br {again}, label %{name}, label %{name}.done\n{name}.done:")
         return list(following)
 
-    def when(
-        self, condition: Value, body: Callable[[], Sequence[Value] | None], otherwise: Sequence[Value] = ()
-    ) -> list[Value]:
+    def only_if(self, condition: Value, body: Callable[[], object]) -> None:
+        self.when(condition, lambda: (body(), ())[1], ())
+
+    def when(self, condition: Value, body: Callable[[], Sequence[Value]], otherwise: Sequence[Value]) -> list[Value]:
         """Runs `body` if a scalar condition holds. Gives its values, or else `otherwise`."""
         name = self.fresh("if")
         outer, self.lines = self.lines, []
-        results = body() or ()
+        results = body()
         inner, self.lines = self.lines, outer
         self._label(name)
         outer += [f"br {condition}, label %{name}.then, label %{name}.done\n{name}.then:", inner]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from kbuild.backends.native.nodes import Buffer
 
 ALIGNMENT = 64
+STACK_BYTES = 4096  # a larger workspace is allocated
 
 
 def place(steps: Sequence[Iterable[Buffer]]) -> tuple[dict[Buffer, int], int]:

@@ -49,7 +49,7 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
                     place, code.load(place, element, used) + code.load(at(added, position, column), element, used)
                 )
 
-            code.when((row >= low) & (row < high), lambda: along_row(add))
+            code.only_if((row >= low) & (row < high), lambda: along_row(add))
 
         count(code, low, high, 1, copy)
         count(code, 0, updates, 1, update)
