@@ -34,24 +34,24 @@ class Kernel:
         try:
             with open(self._file, "wb", closefd=False) as file:
                 file.write(library)
-            self._library = ctypes.CDLL(self._path)
+            self.library = ctypes.CDLL(self._path)
         except OSError:
             os.close(self._file)
             raise
         try:
-            self._entry = self._library[f"{name}_kernel"]
+            self.entry = self.library[f"{name}_kernel"]
         except AttributeError:
             self.close()
             raise ContractError(f"does not export {name}_kernel") from None
-        self._entry.restype = None
+        self.entry.restype = None
 
     def bind(self, callbacks: int, arrays: Sequence[Array]) -> Callable[[], None]:
         """A call on the inputs and then the outputs, which must outlive it. `callbacks` is `Runtime.address`."""
         arguments = (c_void_p * (1 + len(arrays)))(callbacks, *(x.ctypes.data for x in arrays))
-        return lambda: self._entry(arguments)
+        return lambda: self.entry(arguments)
 
     def close(self) -> None:
-        _ctypes.dlclose(self._library._handle)
+        _ctypes.dlclose(self.library._handle)
         try:
             ctypes.CDLL(self._path, os.RTLD_NOLOAD)
         except OSError:
