@@ -264,7 +264,9 @@ class Code:
         """Defines a function. `body` emits its instructions, and `result` is what it returns."""
         outer, self.lines, self._allocations = self.lines, [], []
         body()
-        self._top_level.append([f"define {header} nounwind {{", self._allocations, self.lines, f"ret {result}", "}"])
+        self._top_level.append(
+            [f"define dso_local {header} nounwind {{", self._allocations, self.lines, f"ret {result}", "}"]
+        )
         self.lines = outer
 
     def trap(self) -> None:
