@@ -49,13 +49,14 @@ class Backend(Protocol):
     """A compiler. It is made as `factory(name, options)`, from its table in the configuration.
 
     Making one and asking for its identity happen on every run, cache hits included, so both must be quick.
+    One whose products do not depend on `Job.attrs` may set `reads_attrs = False`, which keeps them out of its keys.
     """
 
     name: str
     targets: frozenset[str]  # the values of `Job.process` that it builds for
 
     def identity(self) -> Mapping[str, str]:
-        """All that can change its products other than the job, in named parts. This goes into the cache's key."""
+        """All that can change its products or its refusals other than the job, in named parts, for the cache's key."""
 
     def prepare(self) -> None:
         """Does slow start-up before the first job, in a process that may then fork. Raises `OptionError`."""

@@ -1,0 +1,85 @@
+"""kbuild as a library."""
+
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypedDict, Unpack
+
+from kbuild.engine.report import KernelResult, Report
+from kbuild.engine.request import Request, Text
+from kbuild.errors import KbuildError
+
+Path = str | os.PathLike[str]
+_START_HELPER = "import sys; sys.path[:] = sys.argv[1:]; from kbuild.engine.helper import main; main()"
+
+
+class Options(TypedDict, total=False):
+    """The flags of `kbuild build`. A setting that is left out comes from the environment or the configuration."""
+
+    jobs: int
+    backend: str | Sequence[str]
+    target: str
+    select: str
+    verify: bool
+    timeout: float
+    memory: int | str
+    cache_dir: Path
+    no_cache: bool
+    cache_size: int | str
+    remote_cache: str
+    cluster: str
+    config: Path
+    force: bool
+    dry_run: bool
+    dump: Path
+    trace: Path
+    attrs: Mapping[str, Any]
+    on_kernel: Callable[[KernelResult], None]
+
+
+def build(
+    sources: Path | bytes | Iterable[Path | bytes], output: Path = "kernel_meta", **options: Unpack[Options]
+) -> Report:
+    """Builds descriptions (files, folders of `*.info`, or JSON as bytes) into the folder `output`.
+
+    A kernel's failure is in the report. `KbuildError` is raised only if the build cannot run at all.
+    """
+    listed = [sources] if isinstance(sources, str | bytes | os.PathLike) else sources
+    given = [
+        Text(one, f"<description {n}>") if isinstance(one, bytes) else os.fspath(one) for n, one in enumerate(listed)
+    ]
+    return _run(Request(given, os.fspath(output)), dict(options))
+
+
+def rebuild(folder: Path, ops: str | Sequence[str] = (), **options: Unpack[Options]) -> Report:
+    """Brings the kernels in a folder up to date, or only those whose names match one of the globs `ops`."""
+    only = [ops] if isinstance(ops, str) else list(ops)
+    return _run(Request([], os.fspath(folder), in_place=True, only=only), dict(options))
+
+
+def _run(request: Request, options: dict[str, Any]) -> Report:
+    def path(name: str) -> str | None:
+        given = options.pop(name, None)
+        return None if given is None else os.path.abspath(given)
+
+    attrs, on_kernel, config = options.pop("attrs", None), options.pop("on_kernel", None), path("config")
+    switches = {name: bool(options.pop(name, False)) for name in ("force", "dry_run")}
+    request = request._replace(attrs=attrs and dict(attrs), dump=path("dump"), trace=path("trace"))
+    request = request._replace(force=switches["force"], dry_run=switches["dry_run"])
+    call = pickle.dumps((request, options, config, on_kernel is not None))
+    command = [sys.executable, "-P", "-c", _START_HELPER, *map(str, sys.path)]
+    # In a group of its own, it hears of Ctrl-C only from here: leaving this block closes its input, which ends it.
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0) as helper:
+        assert helper.stdin and helper.stdout
+        helper.stdin.write(call)
+        helper.stdin.flush()
+        while helper.stdout.peek(1):  # type: ignore[attr-defined]
+            message = pickle.load(helper.stdout)
+            if isinstance(message, Report):
+                return message
+            if isinstance(message, KbuildError):
+                raise message
+            on_kernel(message)
+    raise KbuildError(f"the build's process ended early, with code {helper.returncode}")

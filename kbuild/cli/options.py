@@ -1,0 +1,55 @@
+"""The flags that commands share."""
+
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from kbuild import log
+from kbuild.settings import PLAIN, SELECTORS, Settings, load_settings
+
+_SWITCH = {"action": "store_const", "const": True}
+_FLAGS: dict[str, dict[str, Any]] = {
+    "jobs": {"metavar": "N", "help": "jobs at a time (default: every core that may be used)"},
+    "backend": {"metavar": "NAME", "action": "append", "help": "a backend to use; repeat it, in the selector's order"},
+    "target": {"metavar": "cpu", "help": "build for this host, whatever device a description names"},
+    "select": {"metavar": "|".join(SELECTORS), "help": "how the winner is chosen"},
+    "verify": {**_SWITCH, "help": "run each kernel against a NumPy evaluation of its graph"},
+    "timeout": {"metavar": "SECONDS", "help": f"for each job (default: {Settings().timeout:g})"},
+    "memory": {"metavar": "SIZE", "help": "for all running jobs, such as 4G (default: what is free)"},
+    "cache_dir": {"metavar": "DIR", "help": "the local cache's folder"},
+    "no_cache": {**_SWITCH, "help": "neither read nor write the local cache"},
+    "cache_size": {"metavar": "SIZE", "help": "the local cache's limit (default: 5G)"},
+    "remote_cache": {"metavar": "URL", "help": "a cache that a team shares"},
+    "cluster": {"metavar": "ADDRESS", "help": "a Dask scheduler to run the jobs on"},
+    "log_level": {"metavar": "LEVEL", "help": f"{', '.join(log.LEVELS)} (default: {Settings().log_level})"},
+}
+
+
+def add_settings(parser: ArgumentParser, *names: str) -> None:
+    """Adds a flag for each of these settings, or for all of them, and `--config`."""
+    group = parser.add_argument_group("settings")
+    for name in names or PLAIN:
+        group.add_argument(*(["-j"] if name == "jobs" else []), _flag(name), **_FLAGS[name])
+    group.add_argument("--config", metavar="FILE", help="read this in place of ./kbuild.toml")
+
+
+def settings_from(arguments: Namespace) -> Settings:
+    """Also turns the logs on. Raises `SettingsError`."""
+    settings = load_settings({name: getattr(arguments, name, None) for name in PLAIN}, arguments.config)
+    log.show(settings.log_level)
+    return settings
+
+
+def setting_words(arguments: Namespace) -> list[str]:
+    """The flags that were given for settings, to give to another command."""
+    words = []
+    for name in (*PLAIN, "config"):
+        value = getattr(arguments, name, None)
+        if value is True:
+            words.append(_flag(name))
+        elif value is not None:
+            words += [f"{_flag(name)}={one}" for one in (value if isinstance(value, list) else [value])]
+    return words
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,1 @@
+"""From a request to a report: plan, run jobs, select, store and publish."""

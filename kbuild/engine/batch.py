@@ -1,0 +1,197 @@
+"""One request, from its plan to its report."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Callable
+
+from kbuild import log
+from kbuild.backends.registry import Registry
+from kbuild.engine.caches import Caches
+from kbuild.engine.contest import CUT_SHORT, Decision, contest
+from kbuild.engine.dispatch import Dispatcher, Ticket
+from kbuild.engine.plan import UNVERIFIED, Kernel, Plan
+from kbuild.engine.recipes import Recipes
+from kbuild.engine.report import KernelResult, Report
+from kbuild.engine.request import Request
+from kbuild.engine.results import as_failure, result_of
+from kbuild.engine.task import Executor
+from kbuild.engine.trace import MAIN, Trace
+from kbuild.errors import KbuildError
+from kbuild.settings import Settings
+from kbuild.store import files
+from kbuild.store.entry import Entry
+from kbuild.store.folder import Folder
+from kbuild.store.manifest import Record
+
+# Kernels are published a few at a time, under one hold of the folder's lock.
+_PUBLISH_SECONDS = 0.04
+
+OnKernel = Callable[[KernelResult, int, int], None]  # a result, how many kernels have ended, and how many there are
+
+
+class Batch:
+    def __init__(
+        self,
+        request: Request,
+        settings: Settings,
+        registry: Registry,
+        caches: Caches,
+        executor: Callable[[bool], Executor],
+        on_kernel: OnKernel | None,
+    ) -> None:
+        self._started = time.monotonic()
+        self._request, self._settings, self._registry, self._caches = request, settings, registry, caches
+        self._on_kernel = on_kernel
+        self._trace = Trace(bool(request.trace))
+        self._recipes = Recipes(settings, registry)
+        with self._trace.phase("plan"):
+            self._folder = Folder(request.output)
+            self._plan = Plan(request, settings, self._recipes, self._folder)
+        self._dispatcher = Dispatcher(
+            request, settings.timeout, self._recipes, caches, executor, self._trace, self._keep
+        )
+        self._decided: list[tuple[Ticket, Decision]] = []
+        self._ended = 0
+
+    def run(self) -> Report:
+        steps, warnings = self._plan.steps, self._plan.warnings
+        tickets = []
+        for position, step in enumerate(steps):
+            if isinstance(step, KernelResult):
+                self._end(position, step)
+            elif self._request.dry_run:
+                self._end(
+                    position, KernelResult(step.source.name, "stale", source=step.source.label, reason=step.reason)
+                )
+            else:
+                tickets.append(
+                    Ticket(position, step, contest(step, self._recipes, self._registry, self._settings.verify))
+                )
+        try:
+            if tickets:
+                self._check_output()
+                self._dispatcher.start(tickets)
+                del tickets
+                self._work()
+        finally:
+            self._dispatcher.close()
+            self._publish()
+            warnings += self._caches.flush()
+        self._amend()
+        if self._request.trace:
+            try:
+                self._trace.write(self._request.trace)
+            except OSError as error:
+                warnings.append(f"the trace {self._request.trace} could not be written: {error.strerror}")
+        for warning in warnings:
+            log.warning(warning)
+        results = [step for step in steps if isinstance(step, KernelResult)]
+        return Report(results, time.monotonic() - self._started, dict(self._trace.phases), warnings)
+
+    def _check_output(self) -> None:
+        try:
+            self._folder.create()
+        except OSError as error:
+            raise KbuildError(self._unwritable(error)) from None
+
+    def _unwritable(self, error: OSError) -> str:
+        cause = "It is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        return f"the output folder {self._request.output} cannot be written: {cause}"
+
+    def _work(self) -> None:
+        allowed = self._request.seconds
+        deadline = math.inf if allowed is None else self._started + allowed
+        next_publishing = time.monotonic() + _PUBLISH_SECONDS
+        while self._dispatcher.is_busy:
+            now = time.monotonic()
+            if now >= deadline:
+                self._dispatcher.abandon(f"was not done in the {allowed:g} s that the whole batch was given")
+                return
+            if self._decided and now >= next_publishing:
+                self._publish()
+                next_publishing = time.monotonic() + _PUBLISH_SECONDS
+            self._dispatcher.step(min(deadline - now, _PUBLISH_SECONDS))
+
+    def _keep(self, ticket: Ticket, decision: Decision) -> None:
+        """Caches what the backends answered. A failure is not kept: it may have been the machine's."""
+        start = time.time()
+        for entrant in decision.entrants:
+            outcome = entrant.answer.outcome
+            verified = entrant.verdict is not None and entrant.verdict.status == "verified"
+            is_news = not entrant.answer.cached or verified > entrant.answer.verified
+            if entrant.status == "wrong":
+                self._caches.discard(entrant.key)
+            elif entrant.key and entrant.status != "failed" and decision.winner and is_news:
+                refusal = outcome.reason if entrant.status == "refused" else ""
+                entry = Entry(outcome.files, outcome.byproducts, refusal, verified, outcome.seconds, outcome.memory)
+                self._caches.put(entrant.key, entry)
+        self._trace.add(MAIN, "store", start, time.time() - start, kernel=ticket.kernel.source.name)
+        self._decided.append((ticket, decision))
+
+    def _publish(self) -> None:
+        decided, self._decided = self._decided, []
+        if not decided:
+            return
+        results = {ticket: result_of(ticket.kernel, decision, self._folder) for ticket, decision in decided}
+        try:
+            with self._folder.changing(self._recipes.by_id):
+                while decided:
+                    ticket, decision = decided.pop()
+                    results[ticket] = self._publish_one(ticket.kernel, decision, results[ticket])
+        except OSError as error:
+            for ticket, decision in decided:
+                if decision.winner:
+                    results[ticket] = as_failure(results[ticket], ticket.kernel, self._unwritable(error), self._folder)
+        for ticket, result in results.items():
+            self._end(ticket.position, result)
+
+    def _publish_one(self, kernel: Kernel, decision: Decision, result: KernelResult) -> KernelResult:
+        source, winner = kernel.source, decision.winner
+        if winner is None:
+            wrong = [entrant for entrant in decision.entrants if entrant.status == "wrong"]
+            if any(self._folder.holds(source.name, entrant.answer.outcome.files) for entrant in wrong):
+                self._folder.withdraw(source.name)
+                return result._replace(kept_old=False)
+            return result
+        start = time.time()
+        cut_short = any(entrant.answer.outcome.status in CUT_SHORT for entrant in decision.entrants)
+        verified = winner.answer.verified or result.verdict == "verified"
+        record = Record(
+            source.name,
+            source.recorded_as,
+            source.stamp,
+            source.digest,
+            self._recipes.recipe(kernel.route, len(decision.entrants)),
+            winner.backend,
+            "",
+            "",
+            "retry" if cut_short else "verified" if verified else "",
+            json.dumps([kernel.reason, result.candidates], separators=(",", ":")),
+        )
+        try:
+            self._folder.publish(record, winner.answer.outcome.files)
+        except OSError as error:
+            return as_failure(result, kernel, self._unwritable(error), self._folder)
+        if result.log is None and kernel.old:
+            files.remove(self._folder.log_path(source.name))
+        self._trace.add(MAIN, "publish", start, time.time() - start, kernel=source.name)
+        return result._replace(in_place=True) if kernel.reason == UNVERIFIED and winner.answer.cached else result
+
+    def _amend(self) -> None:
+        if self._plan.amended and not self._request.dry_run and os.access(self._folder.path, os.W_OK):
+            try:
+                with self._folder.changing({}):
+                    for record in self._plan.amended:
+                        now = self._folder.manifest.records.get(record.name)
+                        if now and now[3:] == record[3:]:  # no other build has replaced it meanwhile
+                            self._folder.amend(record)
+            except OSError as error:
+                log.debug(self._unwritable(error))
+
+    def _end(self, position: int, result: KernelResult) -> None:
+        self._plan.steps[position] = result
+        self._ended += 1
+        if self._on_kernel:
+            self._on_kernel(result, self._ended, len(self._plan.steps))

@@ -1,0 +1,54 @@
+"""Validates descriptions and asks the backends about them, without compiling."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from kbuild.backends.base import Job
+from kbuild.backends.registry import Registry
+from kbuild.description import Description, DescriptionError, parse
+from kbuild.engine import sources
+from kbuild.engine.contest import other_device
+from kbuild.engine.recipes import Recipes
+from kbuild.settings import Settings
+
+
+class Finding(NamedTuple):
+    name: str
+    status: str  # ok or failed
+    source: str
+    error: str | None
+    backends: list[str]  # of those that a build would ask, the ones that take it
+    refusals: dict[str, str]
+
+
+def check(paths: Iterable[str], settings: Settings) -> list[Finding]:
+    registry = Registry.checked(settings)
+    recipes = Recipes(settings, registry)
+    findings = []
+    seen: dict[str, tuple[str, str]] = {}
+    for found in sources.find(paths):
+        label = sources.label(found)
+        try:
+            description = parse(sources.contents(found))
+            digest, first = seen.setdefault(description.name, (description.digest, label))
+            if digest != description.digest:
+                raise sources.name_clash(description.name, [first])
+        except DescriptionError as error:
+            findings.append(Finding(sources.kernel_name(label, error), "failed", label, f"{label}: {error}", [], {}))
+        else:
+            findings.append(_ask(label, description, settings.target == "cpu", recipes, registry))
+    return findings
+
+
+def _ask(label: str, description: Description, retarget: bool, recipes: Recipes, registry: Registry) -> Finding:
+    job = Job(description, retarget)
+    takers, refusals = [], {}
+    for name in recipes.route(description.name, description.process, retarget, "{}").backends:
+        targets = registry[name].targets
+        refusal = registry[name].refusal(job) if job.process in targets else other_device(targets, job.process)
+        if refusal is None:
+            takers.append(name)
+        else:
+            refusals[name] = refusal
+    error = None if takers else f"{label}: no backend takes it"
+    return Finding(description.name, "failed" if error else "ok", label, error, takers, refusals)

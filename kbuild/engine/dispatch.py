@@ -1,0 +1,230 @@
+"""Answers what contests ask: from the caches if it can, else by running jobs, longest first."""
+
+import heapq
+import itertools
+import json
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from kbuild import log
+from kbuild.description import DescriptionError
+from kbuild.engine.caches import Caches
+from kbuild.engine.contest import Answer, Ask, Contest, Decision
+from kbuild.engine.plan import FORCED, Kernel
+from kbuild.engine.recipes import Recipes
+from kbuild.engine.request import Request
+from kbuild.engine.task import VERIFYING, Executor, Outcome, Task
+from kbuild.engine.trace import MAIN, Trace
+from kbuild.store.entry import Entry
+from kbuild.store.history import History
+
+_SECONDS_PER_BYTE = 1e-6  # ranks jobs with no history by the size of their descriptions
+_FETCH_KEYS = 1000
+_LOOKUPS_AT_ONCE = 256  # then the workers and the output folder get a turn
+_CLAIM_POLL_SECONDS = 0.01
+
+
+class Ticket:
+    """A contest, and what it is waiting for."""
+
+    __slots__ = ("ask", "claims", "contest", "kernel", "position", "task", "waits_since")
+    ask: Ask
+
+    def __init__(self, position: int, kernel: Kernel, contest: Contest) -> None:
+        self.position, self.kernel, self.contest = position, kernel, contest
+        self.task: Task | None = None
+        self.claims: list[str] = []
+        self.waits_since = 0.0  # for another build that has claimed the job
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        request: Request,
+        timeout: float,
+        recipes: Recipes,
+        caches: Caches,
+        executor: Callable[[bool], Executor],
+        trace: Trace,
+        on_decision: Callable[[Ticket, Decision], None],
+    ) -> None:
+        """`executor(local)` gives the one for tasks that must run on this host, or the one for all others."""
+        self._request, self._timeout, self._recipes, self._caches = request, timeout, recipes, caches
+        self._executor, self._trace, self._on_decision = executor, trace, on_decision
+        self._history = History(caches.local)
+        self._numbers = itertools.count()
+        self._unseen: deque[Ticket] = deque()  # not yet looked up
+        self._missed: list[Ticket] = []  # not in the local cache
+        self._queues: dict[bool, list[tuple[float, int, Ticket]]] = {False: [], True: []}
+        self._claimed: list[Ticket] = []  # by another build
+        self._running: dict[Executor, dict[int, Ticket]] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        queued = self._unseen or self._missed or self._claimed or any(self._queues.values())
+        return bool(queued) or any(self._running.values())
+
+    def start(self, tickets: Iterable[Ticket]) -> None:
+        for ticket in tickets:
+            self._answer(ticket, None)
+
+    def step(self, seconds: float) -> None:
+        """Moves on, waiting up to `seconds` if there is nothing else to do."""
+        self._look_up()
+        # Jobs start once all are known, or the longest could not go first.
+        if not self._unseen or any(self._running.values()):
+            self._hand_out()
+        active = [executor for executor, running in self._running.items() if running]
+        if self._claimed or len(active) > 1:
+            seconds = min(seconds, _CLAIM_POLL_SECONDS)
+        if self._unseen:
+            seconds = 0
+        elif self._claimed and not active:
+            time.sleep(seconds)
+        for executor in active:
+            ended = [(self._running[executor].pop(number), outcome) for number, outcome in executor.wait(seconds)]
+            if ended:
+                self._hand_out()  # before the files are written, so that no worker waits for that
+            for ticket, outcome in ended:
+                self._finish(ticket, outcome)
+
+    def abandon(self, reason: str) -> None:
+        """Ends every contest with what it has."""
+        while self.is_busy:
+            tickets = [*self._unseen, *self._missed, *self._claimed]
+            for queue in self._queues.values():
+                tickets += [ticket for _, _, ticket in queue]
+            for executor, running in self._running.items():
+                tickets += running.values()
+                executor.cancel()
+            self._unseen, self._missed, self._claimed = deque(), [], []
+            self._queues, self._running = {False: [], True: []}, {}
+            for ticket in tickets:
+                self._answer(ticket, Answer(Outcome("stopped", reason)))
+
+    def close(self) -> None:
+        for executor in self._running:
+            executor.cancel()
+        self._history.save()
+
+    def _answer(self, ticket: Ticket, answer: Answer | None) -> None:
+        ticket.task, ticket.waits_since = None, 0.0
+        try:
+            ticket.ask = next(ticket.contest) if answer is None else ticket.contest.send(answer)
+        except StopIteration as end:
+            self._on_decision(ticket, end.value)
+            for key in ticket.claims:
+                self._caches.release(key)
+        else:
+            self._unseen.append(ticket)
+
+    def _hit(self, ticket: Ticket, entry: Entry) -> None:
+        self._caches.count("hits")
+        status = "refused" if entry.refusal else "built"
+        outcome = Outcome(status, entry.refusal, entry.files, entry.byproducts, "", entry.seconds, entry.memory)
+        self._answer(ticket, Answer(outcome, True, entry.verified))
+
+    def _look_up(self) -> None:
+        for _ in range(min(len(self._unseen), _LOOKUPS_AT_ONCE)):
+            ticket = self._unseen.popleft()
+            if ticket.ask.files is not None or ticket.kernel.reason == FORCED:
+                self._enqueue(ticket)
+                continue
+            start = time.time()
+            entry = self._caches.get(ticket.ask.key)
+            self._trace.add(MAIN, "look up", start, time.time() - start, kernel=ticket.kernel.source.name)
+            if entry:
+                self._hit(ticket, entry)
+            elif self._caches.shared:
+                self._missed.append(ticket)
+            else:
+                self._enqueue(ticket)
+        if self._missed and (not self._unseen or len(self._missed) >= _FETCH_KEYS):
+            missed, self._missed = self._missed, []
+            with self._trace.phase("fetch"):
+                found = self._caches.fetch([ticket.ask.key for ticket in missed])
+            for ticket in missed:
+                if entry := found.get(ticket.ask.key):
+                    self._hit(ticket, entry)
+                else:
+                    self._enqueue(ticket)
+
+    def _enqueue(self, ticket: Ticket) -> None:
+        source = ticket.kernel.source
+        seconds = self._history.expect(_job_kind(ticket.ask), source.name)[0] or source.size * _SECONDS_PER_BYTE
+        local = ticket.ask.files is not None or bool(self._request.dump)
+        # Verdicts go first: until it has one, a kernel's files are held in memory.
+        rank = -seconds - (1e9 if ticket.ask.files else 0)
+        heapq.heappush(self._queues[local], (rank, next(self._numbers), ticket))
+
+    def _hand_out(self) -> None:
+        claimed, self._claimed = self._claimed, []
+        for ticket in claimed:
+            self._enqueue(ticket)
+        for local in (True, False):
+            queue = self._queues[local]
+            while queue:
+                ticket = queue[0][2]
+                try:
+                    ticket.task = task = ticket.task or self._task(ticket)
+                except DescriptionError as error:
+                    heapq.heappop(queue)
+                    self._answer(ticket, Answer(Outcome("invalid", str(error))))
+                    continue
+                executor = self._executor(local)
+                if not executor.has_room(task):
+                    break
+                heapq.heappop(queue)
+                if self._is_ours(ticket):
+                    self._running.setdefault(executor, {})[task.id] = ticket
+                    executor.submit(task)
+
+    def _is_ours(self, ticket: Ticket) -> bool:
+        """Claims the job. If another build is compiling it, or has just done so, that build's result is used."""
+        key = ticket.ask.key
+        if ticket.ask.files is None and ticket.kernel.reason != FORCED:
+            if self._caches.claim(key):
+                ticket.claims.append(key)
+            else:
+                ticket.waits_since = ticket.waits_since or time.monotonic()
+                if time.monotonic() - ticket.waits_since < self._timeout:
+                    self._claimed.append(ticket)
+                    return False
+            if entry := self._caches.get(key):
+                self._hit(ticket, entry)
+                return False
+        return True
+
+    def _task(self, ticket: Ticket) -> Task:
+        ask, route, name = ticket.ask, ticket.kernel.route, ticket.kernel.source.name
+        attrs = self._recipes.attrs_for(ask.backend, route)
+        return Task(
+            next(self._numbers),
+            name,
+            ticket.kernel.read(),
+            ask.backend,
+            self._recipes.identity(ask.backend),
+            route.retarget,
+            json.loads(attrs) if attrs != "{}" else {},
+            dict(ask.byproducts),
+            self._timeout,
+            *self._history.expect(_job_kind(ask), name),
+            self._request.dump and f"{self._request.dump}/{name}/{ask.backend}",
+            None if ask.files is None else dict(ask.files),
+        )
+
+    def _finish(self, ticket: Ticket, outcome: Outcome) -> None:
+        ask, name = ticket.ask, ticket.kernel.source.name
+        log.debug(f"{name}: {ask.backend}: {outcome.status} in {outcome.seconds:.3f} s")
+        for span in outcome.spans:
+            self._trace.add(outcome.worker, *span, kernel=name, backend=ask.backend, memory=outcome.memory)
+        if outcome.seconds:
+            self._history.note(_job_kind(ask), name, outcome.seconds, outcome.memory)
+        if ask.files is None:
+            self._caches.count("miss: " + ticket.kernel.reason.partition(":")[0])
+        self._answer(ticket, Answer(outcome))
+
+
+def _job_kind(ask: Ask) -> str:
+    return ask.backend if ask.files is None else VERIFYING

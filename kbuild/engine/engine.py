@@ -1,0 +1,77 @@
+"""The engine, which every entrance goes through."""
+
+import importlib
+from types import TracebackType
+from typing import Any, Self
+
+from kbuild.backends.registry import Registry
+from kbuild.engine.batch import Batch, OnKernel
+from kbuild.engine.caches import Caches
+from kbuild.engine.report import Report
+from kbuild.engine.request import Request
+from kbuild.engine.task import Executor, SharedCache
+from kbuild.errors import SettingsError
+from kbuild.settings import Settings
+from kbuild.store.cache import Cache
+
+# The settings that bring in the extra `cluster`. Each names a function of the settings and the registry.
+_EXTRAS = {
+    "cluster": "kbuild.engine.cluster:connect",  # gives an `Executor`
+    "remote_cache": "kbuild.store.shared:connect",  # gives a `SharedCache`
+}
+
+
+class Engine:
+    """Builds any number of requests on one pool, which starts with the first job.
+
+    It forks, so its process must have no other threads. `kbuild.build` is for programs that may have some.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        """Raises `SettingsError`."""
+        self.settings = settings
+        self.registry = Registry.checked(settings)
+        self._pool: Executor | None = None
+        self._cluster: Executor | None = self._extra("cluster")
+        shared: SharedCache | None = self._extra("remote_cache")
+        self._caches = Caches(None if settings.no_cache else Cache(settings.cache_dir, settings.cache_size), shared)
+
+    def build(self, request: Request, on_kernel: OnKernel | None = None) -> Report:
+        """`on_kernel` is called as each kernel ends, once its files are in place. Raises `KbuildError`."""
+        return Batch(request, self.settings, self.registry, self._caches, self._executor, on_kernel).run()
+
+    def rest(self) -> None:
+        """Lets the workers go. The next job starts new ones."""
+        if self._pool:
+            self._pool.close()
+
+    def close(self) -> None:
+        self.rest()
+        for extra in (self._cluster, self._caches.shared):
+            if extra:
+                extra.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close()
+
+    def _executor(self, local: bool) -> Executor:
+        if self._cluster and not local:
+            return self._cluster
+        if self._pool is None:
+            from kbuild.engine.pool import Pool
+
+            self._pool = Pool(self.registry, self.settings.jobs, self.settings.memory)
+        return self._pool
+
+    def _extra(self, setting: str) -> Any:
+        if not getattr(self.settings, setting):
+            return None
+        module, _, function = _EXTRAS[setting].partition(":")
+        try:
+            return getattr(importlib.import_module(module), function)(self.settings, self.registry)
+        except ImportError as error:
+            flag = "--" + setting.replace("_", "-")
+            raise SettingsError(f"{flag} needs `pip install 'kbuild[cluster]'`: {error}") from None

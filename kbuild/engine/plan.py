@@ -1,0 +1,172 @@
+"""Decides which kernels are already in place, and why each of the others is not."""
+
+import fnmatch
+import os
+import stat
+from typing import NamedTuple
+
+from kbuild.description import DescriptionError
+from kbuild.engine import sources
+from kbuild.engine.recipes import Recipes, Route, canonical_attrs
+from kbuild.engine.report import KernelResult
+from kbuild.engine.request import Request, Text
+from kbuild.engine.sources import Unreadable
+from kbuild.settings import Settings
+from kbuild.store import files
+from kbuild.store.folder import Folder
+from kbuild.store.manifest import Record, read_source, spell_source
+
+FORCED = "it was forced"
+NEW = "it was not built here before"
+UNVERIFIED = "it was never verified"
+_HELD_BYTES = 32 << 20  # descriptions past this are read again when their turn comes
+
+
+class Source(NamedTuple):
+    label: str
+    name: str
+    process: str
+    digest: str
+    recorded_as: str
+    stamp: str
+    size: int
+    data: bytes | None  # None if it is to be read from the file `label`
+
+
+class Kernel(NamedTuple):
+    """One that is not in place."""
+
+    source: Source
+    route: Route
+    reason: str
+    old: Record | None
+
+    def read(self) -> bytes:
+        """Raises `DescriptionError`."""
+        if self.source.data is not None:
+            return self.source.data
+        data, status = sources.read(self.source.label)
+        if str(files.stamp(status)) != self.source.stamp and sources.glance(data).digest != self.source.digest:
+            raise DescriptionError("", "changed during the build; build it again")
+        return data
+
+
+class Plan:
+    def __init__(self, request: Request, settings: Settings, recipes: Recipes, folder: Folder) -> None:
+        self.steps: list[Kernel | KernelResult] = []  # a result for each kernel that needs no work, or can get none
+        self.amended: list[Record] = []  # of kernels in place whose description was moved or touched
+        self.warnings: list[str] = []
+        self._request, self._settings, self._recipes, self._folder = request, settings, recipes, folder
+        self._records, self._old_recipes = folder.manifest.records, folder.manifest.recipes
+        self._by_source = {record.source: record for record in self._records.values()}
+        self._attrs = canonical_attrs(request.attrs or {})
+        self._changes: dict[tuple[str, Route], str] = {}
+        self._absolute: dict[str, str] = {}
+        self._held = 0
+        self._found: dict[str | int, Source | KernelResult] = {}
+        self._rivals: dict[str, list[str]] = {}
+        for found in sources.find(request.sources):
+            self._add(found)
+        if request.in_place:
+            self._add_folders_own()
+        for known in self._found.values():
+            if not request.only or any(fnmatch.fnmatchcase(known.name, glob) for glob in request.only):
+                self.steps.append(known if isinstance(known, KernelResult) else self._decide(known))
+        self._found.clear()
+
+    def _add_folders_own(self) -> None:
+        for found in sources.search(self._request.output, descend=False):
+            self._add(found)
+        for name in sorted(self._records.keys() - self._found.keys()):
+            path = os.path.join(self._folder.path, read_source(self._records[name].source))
+            if os.path.isfile(path):
+                if os.path.dirname(path) != self._folder.path:
+                    self._add(path)
+            elif os.path.exists(f"{self._folder.path}/{name}.json"):
+                self.warnings.append(f"{name} is left as it is: its description is gone")
+
+    def _add(self, found: str | Text | Unreadable) -> None:
+        label = sources.label(found)
+        try:
+            source = self._identify(found)
+        except DescriptionError as error:
+            self._found[len(self._found)] = self._failure(label, error)
+            return
+        first = self._found.setdefault(source.name, source)
+        if first is not source and isinstance(first, Source) and first.digest != source.digest:
+            self._rivals.setdefault(source.name, []).append(label)
+
+    def _identify(self, found: str | Text | Unreadable) -> Source:
+        if isinstance(found, str):
+            return self._identify_file(found)
+        data = sources.contents(found)
+        return Source(found.label, *sources.glance(data), "", "", len(data), data)
+
+    def _identify_file(self, path: str) -> Source:
+        recorded_as = self._spell(path)
+        record = self._by_source.get(recorded_as)
+        if record and (recipe := self._old_recipes.get(record.recipe)):
+            try:
+                status = os.stat(path)
+                if str(files.stamp(status)) == record.source_stamp:
+                    known = (record.name, recipe["written_for"], record.digest, recorded_as, record.source_stamp)
+                    return Source(path, *known, status.st_size, None)
+            except OSError:
+                pass
+        data, status = sources.read(path)
+        stamp = sources.source_stamp(status)
+        self._held += len(data)
+        if not stat.S_ISREG(status.st_mode):
+            return Source(path, *sources.glance(data), "", "", len(data), data)
+        held = data if self._held < _HELD_BYTES else None
+        return Source(path, *sources.glance(data), recorded_as, stamp, len(data), held)
+
+    def _spell(self, path: str) -> str:
+        """Absolute, but for a file in the output folder, which moves with it."""
+        name = path[path.rfind("/") + 1 :]
+        parent = path[: -len(name)]
+        if parent not in self._absolute:
+            absolute = os.path.abspath(parent)
+            self._absolute[parent] = "" if absolute == self._folder.path else os.path.join(absolute, "")
+        return spell_source(self._absolute[parent] + name)
+
+    def _failure(self, label: str, error: DescriptionError) -> KernelResult:
+        name = sources.kernel_name(label, error)
+        kept_old = os.path.isfile(f"{self._folder.path}/{name}.json")
+        return KernelResult(name, "failed", error=f"{label}: {error}", source=label, kept_old=kept_old)
+
+    def _decide(self, source: Source) -> Kernel | KernelResult:
+        name = source.name
+        if name in self._rivals:
+            return self._failure(source.label, sources.name_clash(name, self._rivals[name]))
+        old = self._records.get(name)
+        retarget, attrs = self._settings.target == "cpu", self._attrs
+        if self._request.in_place and old and (recipe := self._old_recipes.get(old.recipe)):
+            retarget = retarget or recipe["retarget"]
+            attrs = recipe["attrs"] if self._request.attrs is None else attrs
+        route = self._recipes.route(name, source.process, retarget, attrs)
+        if self._request.force or self._request.dump:
+            return Kernel(source, route, FORCED, old)
+        if old is None:
+            return Kernel(source, route, NEW, old)
+        if reason := self._staleness(source, route, old):
+            return Kernel(source, route, reason, old)
+        if source.stamp and (old.source_stamp != source.stamp or old.source != source.recorded_as):
+            self.amended.append(old._replace(source=source.recorded_as, source_stamp=source.stamp))
+        verdict = "verified" if self._settings.verify else None
+        return KernelResult(name, "cached", old.backend, None, source.label, True, "", verdict)
+
+    def _staleness(self, source: Source, route: Route, old: Record) -> str:
+        if old.digest != source.digest:
+            return "the description changed"
+        if (change := self._changes.get((old.recipe, route))) is None:
+            recipe = self._old_recipes.get(old.recipe)
+            change = self._recipes.change(recipe, route) if recipe else "its record is damaged"
+            self._changes[old.recipe, route] = change
+        if change:
+            return change
+        if not self._folder.is_intact(old):
+            return "a file is missing or was changed"
+        if old.state == "retry":
+            return "a backend was cut short last time"
+        return UNVERIFIED if self._settings.verify and old.state != "verified" else ""

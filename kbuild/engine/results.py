@@ -1,0 +1,56 @@
+"""Turns a contest's decision into what the report says of the kernel."""
+
+import contextlib
+import os
+
+from kbuild.description import DescriptionError, parse
+from kbuild.engine.contest import Decision, Entrant
+from kbuild.engine.plan import Kernel
+from kbuild.engine.report import KernelResult
+from kbuild.store.folder import Folder
+
+_TAIL_LINES = 20
+_TAIL_CHARACTERS = 2000
+
+
+def result_of(kernel: Kernel, decision: Decision, folder: Folder) -> KernelResult:
+    source, winner = kernel.source, decision.winner
+    candidates = tuple(entrant.candidate() for entrant in decision.entrants)
+    logs = [(e.backend, text) for e in decision.entrants if e.status in ("failed", "wrong") and (text := _log(e))]
+    log = folder.write_log(source.name, "".join(f"== {name} ==\n{text}\n" for name, text in logs)) if logs else None
+    judged = winner or next((entrant for entrant in decision.entrants if entrant.verdict), None)
+    verdict, why = (judged.verdict.status, judged.verdict.reason) if judged and judged.verdict else (None, "")
+    status = "failed" if winner is None else "cached" if winner.answer.cached else "built"
+    backend = winner.backend if winner else None
+    result = KernelResult(
+        source.name, status, backend, None, source.label, False, kernel.reason, verdict, why, candidates
+    )
+    if winner:
+        return result._replace(log=log) if log else result
+    causes = decision.fault or "\n".join(map(_cause, decision.entrants))
+    return as_failure(result._replace(log=log), kernel, causes, folder)
+
+
+def as_failure(result: KernelResult, kernel: Kernel, cause: str, folder: Folder) -> KernelResult:
+    layer = ""
+    with contextlib.suppress(DescriptionError):
+        layer = parse(kernel.read()).layer
+    kept_old = os.path.isfile(f"{folder.path}/{result.name}.json")
+    error = f"{result.source}: {cause}"
+    return result._replace(status="failed", backend=None, error=error, layer=layer, kept_old=kept_old)
+
+
+def _log(entrant: Entrant) -> str:
+    return entrant.answer.outcome.log + (entrant.verdict.log if entrant.verdict else "")
+
+
+def _cause(entrant: Entrant) -> str:
+    reason = _printable(entrant.reason[: 2 * _TAIL_CHARACTERS])
+    tail = [] if entrant.status == "refused" else _printable(_log(entrant)[-_TAIL_CHARACTERS:]).strip().splitlines()
+    lines = [f"  | {line}" for line in tail[-_TAIL_LINES:] if line not in reason]
+    return "\n".join([f"{entrant.backend}: {reason}", *lines])
+
+
+def _printable(text: str) -> str:
+    """A compiler's output must not drive the user's terminal."""
+    return "".join(letter if letter.isprintable() or letter in "\n\t" else "?" for letter in text.replace("\r", ""))

@@ -1,0 +1,101 @@
+"""A worker, as its parent sees it."""
+
+import contextlib
+import os
+import pickle
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections import deque
+from typing import Any
+
+from kbuild.engine import processes, worker
+from kbuild.engine.task import Outcome, Task
+
+# multiprocess does without dill, which is slow to load and of no use to pipes that carry bytes.
+_without_dill = sys.modules.setdefault("dill", None) is None  # type: ignore[arg-type]
+import multiprocess  # noqa: E402
+
+if _without_dill:
+    del sys.modules["dill"]
+
+HOARD_BYTES = 64 << 20  # a worker that has grown by more is replaced
+
+
+class Slot:
+    def __init__(self, lane: int, scratch: str, workshop: worker.Workshop) -> None:
+        self.lane = lane
+        self.tasks: deque[Task] = deque()  # the first is running, and the others wait in the pipe
+        self.started = 0.0
+        self.memory = self.peak = 0
+        self.spent = False  # it is to be given no more
+        self.floor = processes.own_private_memory()
+        self._folder = tempfile.mkdtemp(dir=scratch)
+        self._output = os.open(f"{self._folder}.log", os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+        context = multiprocess.get_context("fork")
+        self.connection, theirs = context.Pipe()
+        lifeline, self._lifeline = os.pipe()
+        arguments = (theirs, lifeline, self._output, self._folder, workshop)
+        self.process: Any = context.Process(target=worker.serve, args=arguments)
+        try:
+            self.process.start()
+        finally:
+            theirs.close()
+            os.close(lifeline)
+        self.pid: int = self.process.pid
+
+    def give(self, task: Task) -> None:
+        if not self.tasks:
+            self._begin()
+        self.tasks.append(task)
+        with contextlib.suppress(OSError):  # the pool finds out when it reads
+            self.connection.send_bytes(pickle.dumps(task))
+
+    def _begin(self) -> None:
+        self.started = time.monotonic()
+        self.memory = self.peak = 0
+
+    def receive(self) -> tuple[Task, Outcome]:
+        """Raises `EOFError` or `OSError` if the worker is dead."""
+        outcome, growth = pickle.loads(self.connection.recv_bytes())
+        # A wrong kernel may have written anywhere.
+        self.spent |= growth > HOARD_BYTES or outcome.status == "wrong"
+        outcome = outcome._replace(memory=max(outcome.memory, self.peak), worker=f"worker {self.lane}")
+        self._begin()
+        return self.tasks.popleft(), outcome
+
+    def ended(self, status: str, reason: str) -> Outcome:
+        """The outcome of the running task, which will not answer."""
+        seconds = time.monotonic() - self.started
+        span = ("compile" if self.tasks[0].files is None else "verify", time.time() - seconds, seconds)
+        log = worker.read_output(self._output)
+        return Outcome(status, reason, {}, {}, log, seconds, self.peak, [span], f"worker {self.lane}")
+
+    def death(self) -> str:
+        """Kills what is left of it, and says how it died."""
+        self.kill()
+        self.process.join()
+        code = self.process.exitcode
+        if code >= 0:
+            return f"its worker exited with code {code}"
+        hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
+        return f"its worker was ended by signal {-code} ({signal.strsignal(-code)}){hint}"
+
+    def kill(self) -> None:
+        if self.tasks and self.process.is_alive():
+            processes.kill_tree(self.pid)
+        processes.send(-self.pid, signal.SIGKILL)
+        self.process.kill()
+
+    def release(self) -> None:
+        """Call `kill` first."""
+        self.process.join()
+        self.process.close()
+        self.connection.close()
+        os.close(self._lifeline)
+        os.close(self._output)
+        shutil.rmtree(self._folder, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            os.unlink(f"{self._folder}.log")

@@ -1,0 +1,210 @@
+"""Settings: from a flag, else a `KBUILD_*` variable, else `./kbuild.toml`, else the user's own `kbuild.toml`."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from kbuild import log
+from kbuild.errors import SettingsError
+
+FILE_NAME = "kbuild.toml"
+SELECTORS = ("block-dim", "first")
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
+_BACKEND_VARIABLES = {"KBUILD_CPU": ("native", "cpu"), "KBUILD_AKG_PYTHON": ("akg", "python")}
+
+
+class Settings(NamedTuple):
+    jobs: int = 0  # 0: every core that the process may use
+    backend: tuple[str, ...] = ()  # in the selector's order; empty: the default for each kind of device
+    target: str | None = None
+    select: str | None = None
+    verify: bool = False
+    timeout: float = 300.0
+    memory: int | None = None
+    cache_dir: str | None = None
+    no_cache: bool = False
+    cache_size: int = 5 << 30
+    remote_cache: str | None = None
+    cluster: str | None = None
+    log_level: str = "warning"
+    kernels: tuple[tuple[str, tuple[str, ...]], ...] = ()  # a glob on the name, and its backends; the first match wins
+    backends: Mapping[str, Mapping[str, Any]] = MappingProxyType({})  # each backend's options
+    tables: tuple[str, ...] = ()  # the backends that a file gives options to
+
+
+def _text(value: Any) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise ValueError("text")
+    return text
+
+
+def _path(value: Any) -> str:
+    return os.path.expanduser(_text(value))
+
+
+def _count(value: Any) -> int:
+    if not re.fullmatch(r"\s*0*[1-9]\d{0,8}\s*", str(value)):
+        raise ValueError("a whole number, 1 or more")
+    return int(value)
+
+
+def _seconds(value: Any) -> float:
+    try:
+        seconds = float(str(value))
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise ValueError("a number of seconds above 0")
+    return seconds
+
+
+def read_size(value: Any) -> int:
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])i?)?b?", str(value).strip().lower())
+    if not match or not float(match[1]):
+        raise ValueError("a size above 0, such as 512M or 4G")
+    return math.ceil(float(match[1]) * _UNITS[match[2] or ""])
+
+
+def _switch(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError("true or false")
+    return word in ("1", "true", "yes", "on")
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    listed = value if isinstance(value, list | tuple) else [value]
+    if all(isinstance(item, str) for item in listed):
+        names = [name.strip() for item in listed for name in item.split(",")]
+        if names and all(names):
+            return tuple(dict.fromkeys(names))
+    raise ValueError("a backend's name, or a list of them")
+
+
+def _one_of(*choices: str) -> Callable[[Any], str]:
+    def read(value: Any) -> str:
+        word = str(value).strip().lower()
+        if word not in choices:
+            raise ValueError(" or ".join(choices))
+        return word
+
+    return read
+
+
+def _routes(value: Any) -> tuple[tuple[str, tuple[str, ...]], ...]:
+    try:
+        return tuple((glob, _names(backends)) for glob, backends in value.items())
+    except (AttributeError, ValueError):
+        raise ValueError('a table of globs and backends, such as "Fused_Conv2D_*" = "akg"') from None
+
+
+def _tables(value: Any) -> dict[str, dict[str, Any]]:
+    if not isinstance(value, dict) or not all(isinstance(options, dict) for options in value.values()):
+        raise ValueError("tables such as [backends.NAME] (the key that chooses backends is `backend`)")
+    return value
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "jobs": _count,
+    "backend": _names,
+    "target": _one_of("cpu"),
+    "select": _one_of(*SELECTORS),
+    "verify": _switch,
+    "timeout": _seconds,
+    "memory": read_size,
+    "cache_dir": _path,
+    "no_cache": _switch,
+    "cache_size": read_size,
+    "remote_cache": _text,
+    "cluster": _text,
+    "log_level": _one_of(*log.LEVELS),
+    "kernels": _routes,
+    "backends": _tables,
+}
+# The settings that can be a flag or a variable: `cache_dir` is `--cache-dir` and `KBUILD_CACHE_DIR`.
+PLAIN = tuple(key for key in _READERS if key not in ("kernels", "backends"))
+
+
+def load_settings(flags: Mapping[str, Any] | None = None, config: str | None = None) -> Settings:
+    """`flags` holds settings by name, None for those not given. `config` is read in place of `./kbuild.toml`."""
+    files = [_read_file(path) for path in _config_files(config or os.environ.get("KBUILD_CONFIG"))]
+    given = {key: value for key, value in (flags or {}).items() if value is not None}
+    merged: dict[str, Any] = {}
+    backends: dict[str, dict[str, Any]] = {}
+    for layer in (*files, _read_variables(), _read(given, lambda key: "--" + key.replace("_", "-"))):
+        if "backend" in layer:
+            merged.pop("kernels", None)
+        merged |= layer
+        for name, options in layer.get("backends", {}).items():
+            backends.setdefault(name, {}).update(options)
+    if "cache_dir" in merged:
+        merged["cache_dir"] = os.path.abspath(merged["cache_dir"])
+    # TBE is in the MindSpore that has AKG, unless it is said to be elsewhere.
+    place = {key: value for key, value in backends.get("akg", {}).items() if key in ("python", "mindspore")}
+    if place and not {"python", "mindspore", "command"} & backends.get("tbe", {}).keys():
+        backends["tbe"] = place | backends.get("tbe", {})
+    merged["backends"] = backends
+    return Settings(**merged, tables=tuple(name for layer in files for name in layer.get("backends", ())))
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    import difflib
+
+    names = sorted(known)
+    close = difflib.get_close_matches(word, names, 1)
+    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(names)}"
+
+
+def _read(values: Mapping[str, Any], place: Callable[[str], str]) -> dict[str, Any]:
+    layer = {}
+    for written, value in values.items():
+        key = written.replace("-", "_")
+        if key not in _READERS:
+            raise SettingsError(f"{place(written)} is not a setting; {suggestion(key, _READERS)}")
+        try:
+            layer[key] = _READERS[key](value)
+        except ValueError as wanted:
+            raise SettingsError(f"{place(written)} must be {wanted}, not {value!r}") from None
+    return layer
+
+
+def _read_variables() -> dict[str, Any]:
+    values: dict[str, Any] = {key: value for key in PLAIN if (value := os.environ.get(f"KBUILD_{key.upper()}"))}
+    values["backends"] = {
+        backend: {option: value}
+        for variable, (backend, option) in _BACKEND_VARIABLES.items()
+        if (value := os.environ.get(variable))
+    }
+    return _read(values, lambda key: f"KBUILD_{key.upper()}")
+
+
+def _config_files(chosen: str | None) -> Iterator[str]:
+    import platformdirs
+
+    users = os.path.join(platformdirs.user_config_dir("kbuild"), FILE_NAME)
+    if os.path.isfile(users):
+        yield users
+    if chosen or os.path.exists(FILE_NAME):
+        yield chosen or FILE_NAME
+
+
+def _read_file(path: str) -> dict[str, Any]:
+    import tomllib
+
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            values = tomllib.loads(file.read())
+    except OSError as error:
+        raise SettingsError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise SettingsError(f"{path}: is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise SettingsError(f"{path}: is not TOML: {error}") from None
+    layer = _read(values, lambda key: f"{path}: {key!r}")
+    if "cache_dir" in layer:
+        layer["cache_dir"] = os.path.join(os.path.dirname(path), layer["cache_dir"])
+    return layer

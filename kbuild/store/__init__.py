@@ -1,0 +1,1 @@
+"""What kbuild keeps on disk: the cache, and the folders that it publishes kernels into."""
