@@ -187,6 +187,8 @@ class Builder:
     def reduce(self, name: str, x: Tensor, axes: Iterable[int]) -> Tensor:
         """Keeps the reduced axes, as 1."""
         axes = tuple(sorted({normal_axis(axis, len(x.shape)) for axis in axes}))
+        if not axes:
+            return self.widen(x)
         if name == "ReduceSum" and x.dtype.kind == "c":
             return self.complex(*(self.reduce(name, part, axes) for part in self.parts(x)))
         if x.dtype == BOOL:

@@ -7,19 +7,11 @@ from kbuild.description.dtypes import BOOL, FLOAT32, FLOAT64, UINT8, promote
 from kbuild.description.errors import InvalidOpError, UnsupportedOpError
 from kbuild.description.graph import COMPARISONS, FLOAT_TESTS, ROUNDING, TRANSCENDENTAL, Tensor
 from kbuild.description.rules.call import Call, rule
-from kbuild.description.rules.fractal import FRACTAL_NZ, broadcastable_to_fractal
+from kbuild.description.rules.division import divide, power, remainder
+from kbuild.description.rules.fractal import operands
 
-_ALIASES = {"TensorAdd": "Add", "RealDiv": "Div", "TruncateMod": "Mod", "Rint": "Round", "Acos": "ACos"}
-
-
-def operands(call: Call, count: int) -> list[Tensor]:
-    """The operands, ready to broadcast against one another."""
-    tensors = call.tensors(count)
-    formats = [written.format for written in call.op.inputs]
-    if FRACTAL_NZ not in formats:
-        return tensors
-    fractal = tensors[formats.index(FRACTAL_NZ)].shape
-    return [x if f == FRACTAL_NZ else broadcastable_to_fractal(call.b, x, fractal) for x, f in zip(tensors, formats)]
+_ALIASES = {"TensorAdd": "Add", "Muls": "Mul", "TruncateMod": "Mod", "Rint": "Round"}
+_ALIASES |= {"Acos": "ACos", "AcoshExt": "Acosh", "AsinhExt": "Asinh"}
 
 
 def _promoted(call: Call, count: int) -> list[Tensor]:
@@ -56,18 +48,28 @@ def _squared_norm(b: Builder, real: Tensor, imaginary: Tensor) -> Tensor:
     return b.apply("Add", b.apply("Mul", real, real), b.apply("Mul", imaginary, imaginary))
 
 
-@rule("Add", "TensorAdd", "Sub", "Mul", "Div", "RealDiv", "FloorDiv", "Mod", "TruncateMod", "FloorMod")
-@rule("Maximum", "Minimum")
+@rule("Add", "TensorAdd", "Sub", "Mul", "Muls", "TruncateMod", "Maximum", "Minimum")
 def _binary(call: Call) -> Tensor:
     return arithmetic(call.b, _ALIASES.get(call.op.name, call.op.name), *_promoted(call, 2))
 
 
+@rule("Div", "RealDiv", "TruncateDiv", "FloorDiv")
+def _divide(call: Call) -> Tensor:
+    b, name, (x, y) = call.b, call.op.name, _promoted(call, 2)
+    if x.dtype.kind == "c":
+        return arithmetic(b, name.removeprefix("Real"), x, y)
+    quotient = divide(b, name if name == "FloorDiv" else "Div", x, y)
+    return b.apply("Trunc", quotient) if name == "TruncateDiv" and x.dtype.kind == "f" else quotient
+
+
+@rule("Mod", "FloorMod")
+def _remainder(call: Call) -> Tensor:
+    return remainder(call.b, call.op.name, *_promoted(call, 2))
+
+
 @rule("Pow")
 def _power(call: Call) -> Tensor:
-    base, exponent = _promoted(call, 2)
-    if exponent.value == (2,) and len(exponent.shape) == 1:
-        return call.b.apply("Mul", base, base)
-    return call.b.apply("Pow", base, exponent)
+    return power(call.b, *_promoted(call, 2))
 
 
 @rule("AddN")
@@ -90,10 +92,12 @@ def _unary(call: Call) -> Tensor:
         return b.complex(*(b.apply("Neg", part) for part in b.parts(x)))
     if x.dtype.kind == "c" and name == "Abs":
         return b.apply("Sqrt", _squared_norm(b, *(b.cast(part, FLOAT64) for part in b.parts(x))))
+    if x.dtype.kind == "f" and name == "Sign":
+        x = b.select(b.apply("IsNan", x), 0, x)
     return b.apply(name, x)
 
 
-@rule("Sqrt", "Acos", *TRANSCENDENTAL)
+@rule("Sqrt", "Acos", "AcoshExt", "AsinhExt", *TRANSCENDENTAL)
 def _float_function(call: Call) -> Tensor:
     name = _ALIASES.get(call.op.name, call.op.name)
     return call.b.apply(name, *_floats(call, 2 if name == "Atan2" else 1))

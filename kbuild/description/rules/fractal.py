@@ -3,6 +3,7 @@
 from kbuild.description.builder import Builder
 from kbuild.description.errors import InvalidOpError
 from kbuild.description.graph import Shape, Tensor
+from kbuild.description.rules.call import Call
 
 FRACTAL_NZ = "FRACTAL_NZ"
 
@@ -29,7 +30,17 @@ def to_fractal(b: Builder, x: Tensor, fractal: Shape) -> Tensor:
     return b.transpose(blocked, [*range(len(batch)), -2, -4, -3, -1])
 
 
-def broadcastable_to_fractal(b: Builder, x: Tensor, fractal: Shape) -> Tensor:
+def operands(call: Call, count: int) -> list[Tensor]:
+    """The operands, ready to broadcast against one another."""
+    tensors = call.tensors(count)
+    formats = [written.format for written in call.op.inputs]
+    if FRACTAL_NZ not in formats:
+        return tensors
+    fractal = tensors[formats.index(FRACTAL_NZ)].shape
+    return [x if f == FRACTAL_NZ else _broadcastable(call.b, x, fractal) for x, f in zip(tensors, formats)]
+
+
+def _broadcastable(b: Builder, x: Tensor, fractal: Shape) -> Tensor:
     """A plain operand of an elementwise op whose other operand is in FRACTAL_NZ."""
     if x.size == 1 or len(x.shape) == len(fractal):
         return x

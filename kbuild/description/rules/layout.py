@@ -23,7 +23,12 @@ def _broadcast(call: Call) -> Tensor:
     return call.b.broadcast(call.tensor(0), call.shape)
 
 
-@rule("ZerosLike", "OnesLike")
+@rule("FillV2")
+def _fill_with(call: Call) -> Tensor:
+    return call.b.broadcast(call.tensor(1), call.shape)
+
+
+@rule("ZerosLike", "ZerosLikeExt", "OnesLike")
 def _fill(call: Call) -> Tensor:
     return call.b.full(call.shape, call.op.name == "OnesLike", call.dtype)
 
@@ -38,6 +43,18 @@ def _tile(call: Call) -> Tensor:
     spaced = b.reshape(x, tuple(n for _, extent in pairs for n in (1, extent)))
     repeated = b.broadcast(spaced, tuple(n for pair in pairs for n in pair))
     return b.reshape(repeated, tuple(multiple * extent for multiple, extent in pairs))
+
+
+@rule("RepeatInterleaveInt")
+def _repeat_each(call: Call) -> Tensor:
+    b, x, repeats = call.b, call.tensor(0), call.integer("repeats", 1)
+    if repeats < 0:
+        raise InvalidOpError("cannot repeat a negative number of times")
+    axis = normal_axis(call.integer("dim", 2, -1), len(x.shape))
+    extent = x.shape[axis]
+    spaced = b.reshape(x, with_extent(x.shape, axis, extent, 1))
+    repeated = b.broadcast(spaced, with_extent(x.shape, axis, extent, repeats))
+    return b.reshape(repeated, call.shape if len(call.shape) == 1 else with_extent(x.shape, axis, extent * repeats))
 
 
 @rule("Transpose")
@@ -62,7 +79,7 @@ def _change_format(call: Call) -> Tensor:
     raise UnsupportedOpError(f"cannot turn {source} into {target}")
 
 
-@rule("StridedSlice")
+@rule("StridedSlice", "StridedSliceV2")
 def _strided_slice(call: Call) -> Tensor:
     x = call.tensor(0)
     begins, ends, steps = call.integers("begin", 1), call.integers("end", 2), call.integers("strides", 3)
@@ -115,6 +132,13 @@ def _concat(call: Call) -> Tensor:
     return call.b.concat(pieces, call.integer("axis", len(pieces)))
 
 
+@rule("Stack")
+def _stack(call: Call) -> Tensor:
+    b, pieces = call.b, call.tensors(max(1, len(call.op.inputs)))
+    axis = normal_axis(call.integer("axis", default=0), len(pieces[0].shape) + 1)
+    return b.concat([b.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in pieces], axis)
+
+
 @rule("PadAkg")
 def _pad(call: Call) -> Tensor:
     return call.b.pad(call.tensor(0), call.integers("head"), call.integers("tail"), call.number("pad_val", default=0))
@@ -132,6 +156,10 @@ def _gather(call: Call) -> Tensor:
     axis = normal_axis(call.integer("axis", 2, 0), len(x.shape))
     if call.integer("batch_dims", 3, 0):
         raise UnsupportedOpError("is not defined with 'batch_dims'")
+    if indices.dtype.kind == "i":
+        # A negative index counts from the end.
+        indices = b.cast(indices, INT64) if x.shape[axis] > indices.dtype.greatest else indices
+        indices = b.select(b.apply("Less", indices, 0), b.apply("Add", indices, x.shape[axis]), indices)
     return b.gather(x, indices, axis)
 
 

@@ -1,5 +1,6 @@
 """Ops that combine the elements along some axes."""
 
+import functools
 import math
 
 from kbuild.description.builder import Builder, normal_axis, with_extent
@@ -7,15 +8,25 @@ from kbuild.description.dtypes import BOOL, INT32, INT64, promote
 from kbuild.description.errors import InvalidOpError
 from kbuild.description.graph import REDUCTIONS, Tensor
 from kbuild.description.rules.call import Call, rule
+from kbuild.description.rules.formula import Term
 
 
 def _axes(call: Call, x: Tensor) -> list[int]:
     return call.integers("axis", 1, []) or list(range(len(x.shape)))
 
 
-def mean(b: Builder, x: Tensor, axes: list[int]) -> Tensor:
-    count = math.prod(x.shape[axis] for axis in {normal_axis(axis, len(x.shape)) for axis in axes})
-    return b.apply("Div", b.reduce("ReduceSum", x, axes), count)
+def _nan_only_first(b: Builder, name: str, x: Tensor, axes: list[int]) -> Tensor:
+    """MindSpore starts from the first element and takes any that beats it, so only there does a NaN win."""
+    if x.dtype.kind != "f" or name not in ("ReduceMax", "ReduceMin"):
+        return x
+    x = b.widen(x)
+    without_nan = b.apply("Maximum", x, -math.inf) if name == "ReduceMax" else b.apply("Minimum", x, math.inf)
+    positions = [_positions(b, x, normal_axis(axis, len(x.shape))) for axis in axes]
+    return b.select(b.apply("Equal", functools.reduce(functools.partial(b.apply, "Or"), positions), 0), x, without_nan)
+
+
+def _positions(b: Builder, x: Tensor, axis: int) -> Tensor:
+    return b.iota(x.shape, axis, INT32 if x.shape[axis] < 2**31 else INT64)
 
 
 @rule(*REDUCTIONS)
@@ -25,13 +36,22 @@ def _reduce(call: Call) -> Tensor:
         call.translation.atomic_sums.add(call.op.outputs[0].name)
     if call.flag("skip_mode", 3) and math.prod(call.shape) == x.size:
         return x
-    return call.b.reduce(call.op.name, call.b.cast(x, promote([x.dtype, call.dtype])), _axes(call, x))
+    b, name, axes = call.b, call.op.name, _axes(call, x)
+    return b.reduce(name, _nan_only_first(b, name, b.cast(x, promote([x.dtype, call.dtype])), axes), axes)
 
 
-@rule("ReduceMean")
+@rule("SumExt")
+def _sum(call: Call) -> Tensor:
+    x = call.b.cast(call.tensor(0), call.dtype)
+    return call.b.reduce("ReduceSum", x, _axes(call, x))
+
+
+@rule("ReduceMean", "MeanExt")
 def _mean(call: Call) -> Tensor:
     x = call.tensor(0)
-    return mean(call.b, call.b.cast(x, promote([x.dtype, call.dtype])), _axes(call, x))
+    if x.dtype == BOOL:
+        raise InvalidOpError("booleans have no mean")
+    return Term(call.b, call.b.cast(x, promote([x.dtype, call.dtype]))).mean(_axes(call, x)).tensor
 
 
 @rule("ReduceAll", "ReduceAny", "ElemAll", "ElemAny")
@@ -41,17 +61,18 @@ def _all_or_any(call: Call) -> Tensor:
 
 
 def _position_of_extreme(call: Call, axis: int) -> tuple[Tensor, Tensor]:
-    """The first position of the greatest or least element, where NaN wins, and that element."""
+    """The first position of the greatest or least element, and that element."""
     b, x = call.b, call.b.widen(call.tensor(0))
     axis = normal_axis(axis, len(x.shape))
     if not x.shape[axis]:
         raise InvalidOpError("an empty axis has no extreme")
-    extreme = b.reduce("ReduceMax" if "max" in call.op.name.lower() else "ReduceMin", x, [axis])
+    name = "ReduceMax" if "max" in call.op.name.lower() else "ReduceMin"
+    x = _nan_only_first(b, name, x, [axis])
+    extreme = b.reduce(name, x, [axis])
     found = b.apply("Equal", x, extreme)
     if x.dtype.kind == "f":
         found = b.apply("Or", found, b.apply("IsNan", x))
-    positions = b.iota(x.shape, axis, INT32 if x.shape[axis] < 2**31 else INT64)
-    first = b.reduce("ReduceMin", b.select(found, positions, x.shape[axis]), [axis])
+    first = b.reduce("ReduceMin", b.select(found, _positions(b, x, axis), x.shape[axis] - 1), [axis])
     return b.reshape(first, with_extent(x.shape, axis)), extreme
 
 

@@ -1,5 +1,6 @@
-"""Ops that write into an input."""
+"""Ops that write into an input, or that would draw from a generator."""
 
+from kbuild.description.errors import UnsupportedOpError
 from kbuild.description.graph import Tensor
 from kbuild.description.rules.call import Call, rule
 
@@ -11,6 +12,13 @@ def assign(call: Call, position: int, value: Tensor) -> Tensor:
     value = b.cast(value, target.dtype)
     call.translation.write(call.op.inputs[position].name, value)
     return value
+
+
+def stands_for_operand(call: Call, output: int, position: int) -> None:
+    """An output that is only another name for a written operand. The kernel does not fill it."""
+    for result in call.op.outputs[output : output + 1]:  # a wrong count of outputs is reported later
+        call.translation.unwritten.add(result.name)
+        call.translation.share_storage(result.name, call.op.inputs[position].name)
 
 
 def _second_operand(call: Call) -> Tensor:
@@ -25,9 +33,7 @@ def _second_operand(call: Call) -> Tensor:
 def _assign(call: Call) -> Tensor:
     update = call.op.name.removeprefix("Assign")
     value = assign(call, 0, call.b.apply(update, *call.tensors(2)) if update else _second_operand(call))
-    result = call.op.outputs[0].name
-    call.translation.unwritten.add(result)
-    call.translation.share_storage(result, call.op.inputs[0].name)
+    stands_for_operand(call, 0, 0)
     return value
 
 
@@ -37,3 +43,8 @@ def _assign_and_pass_on(call: Call) -> Tensor:
     if call.flag("fake_output"):
         call.translation.unwritten.add(call.op.outputs[0].name)
     return call.tensor(2)
+
+
+@rule("StandardNormal", "Dropout", "UniformReal", "CudnnUniformReal")
+def _random(call: Call) -> Tensor:
+    raise UnsupportedOpError("draws random numbers, and a kernel cannot reach MindSpore's generator")

@@ -1,0 +1,130 @@
+"""Layers and losses that reduce along some axes, with their gradients."""
+
+from kbuild.description.builder import normal_axis, with_extent
+from kbuild.description.dtypes import INT64
+from kbuild.description.errors import InvalidOpError
+from kbuild.description.graph import Shape, Tensor
+from kbuild.description.rules.activations import sigmoid, softplus
+from kbuild.description.rules.call import Call, rule
+from kbuild.description.rules.formula import Term, formula, scalar
+
+_LAYER_NORM_GRAD_EPSILON = 1e-12  # whatever the forward op used
+
+
+def _log_softmax(x: Term, axes: list[int]) -> Term:
+    shifted = x - x.reduce("ReduceMax", axes)
+    return shifted - shifted.apply("Exp").sum(axes).apply("Log")
+
+
+@formula("Softmax", parameters=1)
+def _softmax(call: Call, x: Term) -> Term:
+    axes = call.integers("axis", 1, -1)
+    powers = (x - x.reduce("ReduceMax", axes)).apply("Exp")
+    return powers / powers.sum(axes)
+
+
+@formula("SoftmaxGradExt")
+def _softmax_grad(call: Call, dy: Term, y: Term, scale: Term) -> Term:
+    return (dy - (dy * y).sum(call.integers("axis"))) * y * scale
+
+
+@formula("LogSoftmax", parameters=1)
+def _log_softmax_along_axis(call: Call, x: Term) -> Term:
+    return _log_softmax(x, call.integers("axis", 1, -1))
+
+
+@formula("LogSoftmaxGrad", parameters=1)
+def _log_softmax_grad(call: Call, y: Term, dy: Term) -> Term:
+    return dy - y.apply("Exp") * dy.sum(call.integers("axis", 2, -1))
+
+
+@formula("SoftmaxCrossEntropyWithLogits")
+def _softmax_loss(call: Call, logits: Term, labels: Term) -> tuple[Term, Term]:
+    logarithms = _log_softmax(logits, [-1])
+    return -(labels * logarithms).sum([-1]), logarithms.apply("Exp") - labels
+
+
+@formula("SigmoidCrossEntropyWithLogits")
+def _sigmoid_loss(call: Call, logits: Term, labels: Term) -> Term:
+    return logits.apply("Maximum", 0) - logits * labels + softplus(-logits.apply("Abs"))
+
+
+@formula("SigmoidCrossEntropyWithLogitsGrad")
+def _sigmoid_loss_grad(call: Call, logits: Term, labels: Term, dy: Term) -> Term:
+    return (sigmoid(logits) - labels) * dy
+
+
+def _axes_from(call: Call, name: str, position: int, x: Term) -> range:
+    return range(normal_axis(call.integer(name, position, 1), x.rank), x.rank)
+
+
+@formula("LayerNorm", parameters=3)
+def _layer_norm(call: Call, x: Term, gamma: Term, beta: Term) -> tuple[Term, Term, Term]:
+    axes = _axes_from(call, "begin_norm_axis", 3, x)
+    mean = x.mean(axes)
+    centred = x - mean
+    variance = (centred * centred).mean(axes)
+    return centred / (variance + scalar(call, "epsilon", 5, 1e-7)).apply("Sqrt") * gamma + beta, mean, variance
+
+
+@formula("LayerNormGrad", parameters=2)
+def _layer_norm_grad(call: Call, x: Term, dy: Term, variance: Term, mean: Term, gamma: Term) -> tuple[Term, ...]:
+    axes, batch = _axes_from(call, "begin_norm_axis", 5, x), range(_axes_from(call, "begin_params_axis", 6, x).start)
+    scale = 1 / (variance + call.number("epsilon", default=_LAYER_NORM_GRAD_EPSILON)).apply("Sqrt")
+    normal, slope = (x - mean) * scale, dy * gamma
+    dx = scale * (slope - slope.mean(axes) - normal * (slope * normal).mean(axes))
+    return dx, (dy * normal).sum(batch), dy.sum(batch)
+
+
+def _channel_axis(call: Call, x: Term) -> int:
+    layout = call.op.attrs.get("data_format", call.op.attrs.get("format"))
+    return normal_axis(-1 if "NHWC" in (layout, call.op.inputs[0].format) else 1, x.rank)
+
+
+@formula("BiasAdd", integers=True)
+def _add_bias(call: Call, x: Term, bias: Term) -> Term:
+    shape = with_extent((1,) * x.rank, _channel_axis(call, x), bias.tensor.size)
+    return x + Term(call.b, call.b.reshape(bias.tensor, shape))
+
+
+@formula("BiasAddGrad", integers=True)
+def _bias_grad(call: Call, dy: Term) -> Term:
+    return dy.sum(set(range(dy.rank)) - {_channel_axis(call, dy)})
+
+
+def _summed_to(x: Term, shape: Shape) -> Term:
+    """Undoes a broadcast from `shape`."""
+    extents = (1,) * (x.rank - len(shape)) + shape
+    return x.sum(axis for axis, extent in enumerate(extents) if extent != x.tensor.shape[axis])
+
+
+@formula("MaximumGrad", "MinimumGrad", integers=True, parameters=2)
+def _extreme_grad(call: Call, x: Term, y: Term, dz: Term) -> tuple[Term, Term]:
+    """Equal operands share the gradient."""
+    wins, tied, half = x > y if call.op.name == "MaximumGrad" else x < y, x.apply("Equal", y), dz / 2
+    dx, dy = tied.choose(half, wins.choose(dz, 0)), tied.choose(half, wins.choose(0, dz))
+    return _summed_to(dx, x.tensor.shape), _summed_to(dy, y.tensor.shape)
+
+
+@rule("EqualCount")
+def _count_equal(call: Call) -> Tensor:
+    b, (x, y) = call.b, call.tensors(2)
+    if x.shape != y.shape:
+        raise InvalidOpError(f"{list(x.shape)} and {list(y.shape)} are not one shape")
+    return b.reduce("ReduceSum", b.cast(b.apply("Equal", x, y), INT64), range(len(x.shape)))
+
+
+@formula("SquareSumAll")
+def _sums_of_squares(call: Call, x: Term, y: Term) -> tuple[Term, Term]:
+    return (x * x).sum(range(x.rank)), (y * y).sum(range(y.rank))
+
+
+@formula("ClipByNorm")
+def _clip_by_norm(call: Call, x: Term, limit: Term) -> Term:
+    norm = (x * x).sum(call.integers("axis", default=[]) or range(x.rank)).apply("Sqrt")
+    return x * limit / norm.apply("Maximum", limit)
+
+
+@formula("ClipByNormNoDivSum")
+def _clipping_divisor(call: Call, squares: Term, threshold: Term, unused: Term, limit: Term) -> Term:
+    return (squares > threshold).choose(squares.apply("Sqrt"), squares).apply("Maximum", limit)
