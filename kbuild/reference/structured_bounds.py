@@ -31,7 +31,7 @@ def bound_structured(tolerance: Tolerance, op: Op, *operands: Bounds) -> Bounds:
     terms = _terms(op, operands)
     ulps = np.minimum(terms / 2, tolerance.sums) if op.name == "ReduceSum" else terms / 2
     if op.output.dtype == FLOAT64:
-        ulps = ulps + terms / 2  # the reference's own error
+        ulps = terms  # there is no wider type for the kernel to sum in, or for the reference
     slack = magnitude * np.expm1(ulps * float(floats.eps)) + terms * float(floats.smallest_subnormal)
     low, high = (carried(x, op.output.dtype) for x in widened(low, high, slack))
     return settled(low, high, _reached(op, operands), magnitude + slack > floats.max, _leaves_range(op, operands))

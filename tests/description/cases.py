@@ -325,7 +325,8 @@ def _products():
     case(single("MatMul", X, Y, True, False), X.T @ Y, on_cpu=False)
     case(single("MatMul", X, Y, ROW, transpose_a=True), X.T @ Y + ROW, on_cpu=False)
     case(single("MatMul", M, N, transpose_a=True), M.T @ N)
-    case(single("BatchMatMul", CUBE, X[None], transpose_a=True), CUBE.transpose(0, 2, 1) @ X)
+    case(single("BatchMatMul", CUBE, CUBE + 1, transpose_b=True), CUBE @ (CUBE + 1).transpose(0, 2, 1))
+    case(single("BatchMatMul", CUBE, X, transpose_a=True), CUBE.transpose(0, 2, 1) @ X, on_cpu=False)
     image, weights = floats(2, 4, 8, 7), floats(6, 4, 3, 2)
     window = {"out_channel": 6, "kernel_size": (3, 2)}
     case(single("Conv2D", image, weights, stride=(2, 1), **window), convolve(image, weights, (2, 1)))
