@@ -19,6 +19,7 @@ _ARCH_NAMES = {"arm64": "aarch64", "amd64": "x86_64", "x86-64": "x86_64"}
 
 class NativeBackend:
     targets = frozenset({"cpu"})
+    reads_attrs = False
 
     def __init__(self, name: str, options: Mapping[str, Any]) -> None:
         self.name = name

@@ -1,0 +1,33 @@
+"""Compiles descriptions with the native compiler, and runs them."""
+
+import pytest
+
+from kbuild.backends.native import target
+from kbuild.backends.native.compiler import compile_graph
+from kbuild.reference import Kernel, check, run, sample_inputs
+
+HOST = target.host()
+
+
+def runnable(cpu):
+    chosen = target.NAMED[cpu]
+    if chosen.arch != HOST.arch or not set(chosen.features) <= set(HOST.features):
+        pytest.skip(f"this host cannot run {cpu}")
+    return chosen
+
+
+def files_of(description, cpu=HOST, schedule=None):
+    return compile_graph(description.name, description.graph, cpu, schedule)
+
+
+def results_of(description, *inputs, cpu=HOST, threads=3):
+    with Kernel(files_of(description, cpu)[".so"], description.name) as kernel:
+        return run(kernel, description.graph, inputs, threads)
+
+
+def assert_right(description, cpu=HOST, schedule=None, inputs=None):
+    graph = description.graph
+    with Kernel(files_of(description, cpu, schedule)[".so"], description.name) as kernel:
+        verdict = check(kernel, graph, sample_inputs(graph) if inputs is None else inputs)
+    assert verdict.status != "wrong", verdict.reason
+    return verdict
