@@ -41,7 +41,8 @@ class TbeBackend:
         try:
             registered = self._driver.registered_ops()
         except CompileError as error:
-            return str(error)
+            # Refusals are cached, and the identity covers only the toolkit. `compile` reports any other fault.
+            return str(error) if installation.CANN_ADVICE in str(error) else None
         unknown = sorted({op["name"] for op in _graph(job)["op_desc"]} - registered)
         return f"TBE does not register {', '.join(unknown)}" if unknown else None
 
