@@ -13,6 +13,7 @@ from kbuild.errors import KbuildError, SettingsError
 # A command's module has its name, with "_" for "-". Only the one that runs is imported.
 COMMANDS = {
     "build": "build descriptions into kernels",
+    "gen-op-info": "write an Ascend op package's registrations and entry file",
     "check": "validate descriptions, and say which backends take each",
 }
 
