@@ -7,7 +7,7 @@ from typing import Any
 
 from kbuild.description.dtypes import BOOL, COMPLEX_OF, FLOAT32, PART_OF, DType, Number, convert, promote
 from kbuild.description.errors import InvalidOpError, UnsupportedOpError
-from kbuild.description.graph import COMPARISONS, FLOAT_TESTS, Op, Shape, Tensor
+from kbuild.description.graph import COMPARISONS, FLOAT_TESTS, UNKNOWN, Op, Shape, Tensor, same_layout
 
 MAX_TENSOR_BYTES = 1 << 48  # all that a process can address
 
@@ -19,9 +19,10 @@ def broadcast_shapes(shapes: Sequence[Shape]) -> Shape:
     for shape in shapes:
         if shape != result:
             pairs = list(itertools.zip_longest(reversed(result), reversed(shape), fillvalue=1))
-            if any(left != right and 1 not in (left, right) for left, right in pairs):
+            if any(left != right and abs(left) != 1 and abs(right) != 1 for left, right in pairs):
                 raise InvalidOpError(f"shapes {list(result)} and {list(shape)} do not broadcast")
-            result = tuple(right if left == 1 else left for left, right in reversed(pairs))
+            # A 1 gives way to anything, and an unknown extent to anything but a 1.
+            result = tuple(right if abs(left) == 1 and right != 1 else left for left, right in reversed(pairs))
     return result
 
 
@@ -120,7 +121,10 @@ class Builder:
     def reshape(self, x: Tensor, shape: Shape) -> Tensor:
         if x.shape == (shape or (1,)):
             return x
-        if math.prod(shape) != x.size:
+        if UNKNOWN in x.shape:
+            if not same_layout(x.shape, shape) and (shape.count(UNKNOWN) != 1 or 0 in shape):
+                raise UnsupportedOpError(f"cannot tell the sizes of {list(shape)} from those of {list(x.shape)}")
+        elif math.prod(shape) != x.size or UNKNOWN in shape:
             raise InvalidOpError(f"{list(x.shape)} has {x.size} elements, but {list(shape)} has {math.prod(shape)}")
         return self.add("Reshape", (x,), shape, x.dtype)
 

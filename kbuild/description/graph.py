@@ -29,6 +29,9 @@ from typing import Any, NamedTuple
 from kbuild.description.dtypes import DType, Number
 
 Shape = tuple[int, ...]
+# An extent that is known only when the kernel is called, and may then be a broadcasting 1. It reaches only
+# `ELEMENTWISE`, `REDUCTIONS`, `Transpose`, `BroadcastTo` (which keeps it), and `Reshape` (see `same_layout`).
+UNKNOWN = -1
 
 # Defined on floats only.
 TRANSCENDENTAL = frozenset({
@@ -49,6 +52,14 @@ ELEMENTWISE = frozenset({"Sqrt", "Select", "Cast", "Complex", "CReal", "CImag"})
 )
 # On booleans, `ReduceMax` is "any" and `ReduceMin` is "all".
 REDUCTIONS = frozenset({"ReduceSum", "ReduceProd", "ReduceMax", "ReduceMin"})
+
+
+def same_layout(left: Shape, right: Shape) -> bool:
+    """Axes of 1 move no element, and descriptions add and drop them freely.
+
+    Across such a `Reshape` unknown extents pair up in order. After any other, at most one is unknown.
+    """
+    return left == right or [n for n in left if n != 1] == [n for n in right if n != 1]
 
 
 class Tensor(NamedTuple):

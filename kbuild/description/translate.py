@@ -6,18 +6,17 @@ from typing import Any
 
 from kbuild.description.builder import Builder
 from kbuild.description.errors import DescriptionError, InvalidOpError, UnsupportedOpError
-from kbuild.description.graph import Graph, Output, Shape, Tensor
+from kbuild.description.graph import UNKNOWN, Graph, Output, Shape, Tensor, same_layout
 from kbuild.description.order import in_dependency_order
-from kbuild.description.rules import RULES, Call
+from kbuild.description.rules import FOR_UNKNOWN_EXTENTS, RULES, Call
 from kbuild.description.written import WrittenOp, WrittenTensor, constant_elements, dtype_of
 
 # In any other layout, an op's shapes follow the vendor's rules, and a mismatch is no proof of a fault.
 _PLAIN_FORMATS = frozenset({"", "DefaultFormat", "ND", "NCHW", "NHWC", "NCDHW", "NDHWC"})
 
 
-def same_layout(left: Shape, right: Shape) -> bool:
-    """Axes of 1 move no element, and descriptions add and drop them freely."""
-    return left == right or [n for n in left if n != 1] == [n for n in right if n != 1]
+def _agree(left: Shape, right: Shape) -> bool:
+    return len(left) == len(right) and all(a == b or UNKNOWN in (a, b) for a, b in zip(left, right))
 
 
 class Translation:
@@ -33,8 +32,9 @@ class Translation:
         self.builder = Builder()
         self.unsupported = ""
         every = (*inputs, *(tensor for op in ops for tensor in op.outputs))
-        self.dynamic = any(min(tensor.shape) < 0 for tensor in every)
-        self._tensors: dict[str, Tensor] = {}
+        self._least_extent = min((min(tensor.shape) for tensor in every), default=0)
+        self.dynamic = self._least_extent < 0
+        self.tensors: dict[str, Tensor] = {}
         self._storage: dict[str, int] = {}  # the input that a name is, or is a reshaping of
         self._writes: dict[int, Tensor] = {}
         self.unwritten: set[str] = set()  # results of `Assign`
@@ -42,13 +42,13 @@ class Translation:
 
     def run(self) -> Graph | None:
         ordered = in_dependency_order(self._inputs, self._ops, self._outputs)
-        if self.dynamic:
-            self.unsupported = "a dimension is unknown (-1 or -2)"
+        if self._least_extent < UNKNOWN:
+            self.unsupported = "the rank of a tensor is unknown (-2)"
             return None
         inputs = []
         for position, written in enumerate(self._inputs):
             inputs.append(self._declare(written, f"input_desc[{written.group}]"))
-            self._tensors.setdefault(written.name, inputs[-1])
+            self.tensors.setdefault(written.name, inputs[-1])
             self._storage.setdefault(written.name, position)
         for op in ordered:
             self._translate(op)
@@ -61,27 +61,37 @@ class Translation:
         try:
             if op.name not in RULES:
                 raise UnsupportedOpError("is an unknown op")
+            if self.dynamic and op.name not in FOR_UNKNOWN_EXTENTS and self._has_unknown_operand(op):
+                raise UnsupportedOpError("needs known sizes; --dim gives them")
             produced = RULES[op.name](Call(op, self))
             results = [produced] if isinstance(produced, Tensor) else produced
             if len(results) != len(op.outputs):
                 raise InvalidOpError(f"has {len(results)} outputs, but {len(op.outputs)} are declared")
             for result, declared in zip(results, op.outputs):
-                self._tensors[declared.name] = self._as_declared(result, declared, place)
+                self.tensors[declared.name] = self._as_declared(result, declared, place)
         except (InvalidOpError, UnsupportedOpError) as error:
             plain = all(tensor.format in _PLAIN_FORMATS for tensor in (*op.inputs, *op.outputs))
-            if isinstance(error, InvalidOpError) and plain:
+            if isinstance(error, InvalidOpError) and plain and not self.dynamic:
                 raise DescriptionError(place, f"{op.name}: {error}") from None
             self.unsupported = self.unsupported or f"{place}: {op.name[:80]!r} {error}"
             for position, declared in enumerate(op.outputs):
-                self._tensors[declared.name] = self._declare(declared, f"{place}.output_desc[{position}]")
+                self.tensors[declared.name] = self._declare(declared, f"{place}.output_desc[{position}]")
+
+    def _has_unknown_operand(self, op: WrittenOp) -> bool:
+        return any(UNKNOWN in self.tensors[x.name].shape for x in op.inputs if x.name in self.tensors)
+
+    def _shaped_as(self, tensor: Tensor, declared: Shape) -> Tensor | None:
+        if self.dynamic and _agree(tensor.shape, declared):
+            return tensor
+        return self.builder.reshape(tensor, declared) if same_layout(tensor.shape, declared) else None
 
     def _as_declared(self, result: Tensor, declared: WrittenTensor, place: str) -> Tensor:
         if declared.name in self.unwritten:
             return result
-        if not same_layout(result.shape, declared.shape):
+        shaped = self._shaped_as(result, declared.shape)
+        if shaped is None:
             raise InvalidOpError(f"the inputs give shape {list(result.shape)}, but {list(declared.shape)} is declared")
-        dtype = dtype_of(declared, f"{place}.output_desc")
-        return self.builder.cast(self.builder.reshape(result, declared.shape), dtype)
+        return self.builder.cast(shaped, dtype_of(declared, f"{place}.output_desc"))
 
     def _declare(self, written: WrittenTensor, place: str) -> Tensor:
         try:
@@ -96,20 +106,21 @@ class Translation:
 
     def operand(self, written: WrittenTensor, place: str) -> Tensor:
         """The tensor that an op or the kernel's outputs name."""
-        if written.value is not None and written.name not in self._tensors:
+        if written.value is not None and written.name not in self.tensors:
             return self._constant(written, place)
-        tensor = self._tensors[written.name]
+        tensor = self.tensors[written.name]
         if tensor.shape == written.shape and tensor.dtype.name == written.type_name:
             return tensor
         if written.name in self.unwritten and written.shape == (1,):
             return tensor
-        if tensor.dtype != dtype_of(written, place) or not same_layout(tensor.shape, written.shape):
+        shaped = self._shaped_as(tensor, written.shape)
+        if tensor.dtype != dtype_of(written, place) or shaped is None:
             raise DescriptionError(
                 place,
                 f"{written.name!r} is {tensor.dtype} {list(tensor.shape)}, "
                 f"but is declared here as {written.type_name} {list(written.shape)}",
             )
-        return self.builder.reshape(tensor, written.shape)
+        return shaped
 
     def _constant(self, written: WrittenTensor, place: str) -> Tensor:
         elements = constant_elements(written.value)

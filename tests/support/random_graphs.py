@@ -98,7 +98,9 @@ class _Generator:
         rank, keep = len(x["shape"]), self.chance.random() < 0.6
         axes = self.chance.sample(range(rank), self.chance.randint(1, rank))
         shape = [1 if axis in axes else n for axis, n in enumerate(x["shape"]) if keep or axis not in axes]
-        names = ("ReduceAll", "ReduceAny") if x["data_type"] == "bool" else ("ReduceSum",) * 3 + ("ReduceMax", "ReduceMin")
+        names = (
+            ("ReduceAll", "ReduceAny") if x["data_type"] == "bool" else ("ReduceSum",) * 3 + ("ReduceMax", "ReduceMin")
+        )
         return self.sketch.op(self.chance.choice(names), x, self.integers(axes), shape=shape or [1], keep_dims=keep)
 
     def reshape(self, x):

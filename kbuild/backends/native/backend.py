@@ -57,15 +57,21 @@ class NativeBackend:
             return job.description.unsupported
         if (arch := self._arch(job)) not in target.BASELINES:
             return f"target_info.arch: {arch[:40]!r} is not one of {', '.join(target.BASELINES)}"
+        if job.description.dynamic:
+            from kbuild.backends.native.dynamic import obstacle
+
+            return obstacle(job.description.graph)
         return None
 
     def compile(self, job: Job) -> Product:
-        from kbuild.backends.native.compiler import compile_graph
+        from kbuild.backends.native.compiler import compile_dynamic, compile_graph
 
         name, graph, arch = job.description.name, job.description.graph, self._arch(job)
-        if graph is None or arch not in target.BASELINES:
-            raise CompileError(str(self.refusal(job)))
+        if (cause := self.refusal(job)) or graph is None:
+            raise CompileError(str(cause))
         chosen = self._own_target if arch == self._own_target.arch else target.BASELINES[arch]
+        if job.description.dynamic:
+            return Product(compile_dynamic(name, graph, chosen, job.dump))
         pinned = next((pin for pattern, pin in self._pins.items() if fnmatch.fnmatchcase(name, pattern)), None)
         return Product(compile_graph(name, graph, chosen, pinned, job.dump))
 

@@ -7,40 +7,53 @@ from collections.abc import Callable
 from kbuild.backends.native import elf, machine
 from kbuild.backends.native.entry import static_image
 from kbuild.backends.native.fusion import fuse
+from kbuild.backends.native.link import link
 from kbuild.backends.native.listing import describe_graph, describe_stages
 from kbuild.backends.native.lower import lower
 from kbuild.backends.native.program import write_program
 from kbuild.backends.native.target import Target
 from kbuild.description import Graph
 
+Dump = Callable[[str, bytes], None]
+
 
 def compile_graph(
-    name: str,
-    graph: Graph,
-    target: Target,
-    schedule: str | None = None,
-    dump: Callable[[str, bytes], None] | None = None,
+    name: str, graph: Graph, target: Target, schedule: str | None = None, dump: Dump | None = None
 ) -> dict[str, bytes]:
     """The `.o`, `.so` and `.json`. `schedule` is used for every stage that it fits."""
-
-    def keep(file_name: str, text: Callable[[], str]) -> None:
-        if dump:
-            dump(file_name, text().encode())
-
-    keep("1-graph.txt", lambda: describe_graph(graph))
     levels = fuse(lower(graph))
-    keep("2-stages.txt", lambda: describe_stages(levels))
     program = write_program(levels, target, schedule)
-    keep("3-kernel.ll", lambda: program.ir)
-    keep("4-kernel.s", lambda: machine.assembly(program.ir, target))
+    if dump:
+        _dump_stages(dump, graph, program.ir, target)
+        dump("2-stages.txt", describe_stages(levels).encode())
     image = static_image(name, program, target)
+    return _files(name, image, target, blockDim=program.block_dim, schedules=program.schedules)
+
+
+def compile_dynamic(name: str, graph: Graph, target: Target, dump: Dump | None = None) -> dict[str, bytes]:
+    from kbuild.backends.native.dynamic import ENTRY, write_dynamic
+
+    ir = write_dynamic(graph, target)
+    if dump:
+        _dump_stages(dump, graph, ir, target)
+    linked = link(machine.object_code(ir, target))
+    image = elf.Image(target.arch, linked.code, {name: linked.functions[ENTRY]})
+    return _files(name, image, target, blockDim=1, schedules=["dynamic"])
+
+
+def _dump_stages(dump: Dump, graph: Graph, ir: str, target: Target) -> None:
+    dump("1-graph.txt", describe_graph(graph).encode())
+    dump("3-kernel.ll", ir.encode())
+    dump("4-kernel.s", machine.assembly(ir, target).encode())
+
+
+def _files(name: str, image: elf.Image, target: Target, **facts: object) -> dict[str, bytes]:
     relocatable, shared = elf.object_file(image), elf.shared_library(image)
     metadata = {
-        "kernelName": f"{name}_kernel",
+        "kernelName": f"{name}_kernel",  # the framework cuts this ending off to find the library
         "sha256": hashlib.sha256(shared).hexdigest(),
         "objSha256": hashlib.sha256(relocatable).hexdigest(),
-        "blockDim": program.block_dim,
-        "schedules": program.schedules,
+        **facts,
         "target": {"arch": target.arch, "cpu": target.cpu, "features": target.features},
     }
     return {".o": relocatable, ".so": shared, ".json": json.dumps(metadata, ensure_ascii=False).encode() + b"\n"}

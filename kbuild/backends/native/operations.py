@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
-from kbuild.backends.native import formats
+from kbuild.backends.native import formats, vectors
 from kbuild.backends.native.ir import Value
 from kbuild.backends.native.math import FUNCTIONS
 from kbuild.description.dtypes import BOOL, DType, Number
@@ -58,6 +58,22 @@ def combine(reduction: str, total: Value, x: Value, dtype: DType) -> Value:
     if dtype.kind != "f":
         return _on_integers("Maximum" if greatest else "Minimum", (total, x), dtype.kind == "i")
     return x.compare("uno", x).select(x, (x > total if greatest else x < total).select(x, total))
+
+
+def fold(reduction: str, x: Value, dtype: DType, lanes: int) -> Value:
+    """Combines halves until at most `lanes` are left."""
+    while x.lanes > lanes:
+        x = combine(reduction, x.shuffle(range(x.lanes // 2)), x.shuffle(range(x.lanes // 2, x.lanes)), dtype)
+    return x
+
+
+def accumulate(reduction: str, total: Value, x: Value, dtype: DType, used: int) -> Value:
+    """Takes the first `used` lanes of `x` into a running total, which may have other lanes and a wider type."""
+    identity = identity_of(reduction, dtype)
+    if used < x.lanes:
+        x = x.code.vector([lane < used for lane in range(x.lanes)], "i1").select(x, identity)
+    x = vectors.resize(fold(reduction, x, dtype, total.lanes), total.lanes, identity)
+    return combine(reduction, total, x.convert("fpext", total.element), dtype)
 
 
 def _float_sign(x: Value) -> Value:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from kbuild.backends.native import formats, operations, vectors
+from kbuild.backends.native import formats, operations
 from kbuild.backends.native.evaluator import Evaluator, Lanes
 from kbuild.backends.native.frame import Frame, Task
 from kbuild.backends.native.indexing import Index, count, digits, least, plus, power_of_two_above, times
@@ -105,7 +105,7 @@ class TiledLoops:
         totals = self._reduced(loops, [self._empty_total(store) for store in reductions])
         for store, total in zip(reductions, totals):
             if self.tiling.vector in self.nest.reduced:
-                total = _fold(store, total, 1)
+                total = operations.fold(store.reduction, total, store.term.dtype, 1)
             self._evaluator.store(store.buffer, store.access, total.convert("fptrunc", _element_of(store)))
         return []
 
@@ -133,22 +133,9 @@ class TiledLoops:
         return self._code.constant(identity, "double" if long_sum else _element_of(store), lanes)
 
     def _accumulate(self, store: Store, total: Value, x: Value) -> Value:
-        dtype, lanes = store.term.dtype, self._evaluator.lanes
-        if self.tiling.vector in self.nest.reduced:
-            identity = operations.identity_of(store.reduction, dtype)
-            if lanes.used < lanes.width:
-                x = self._code.vector([lane < lanes.used for lane in range(lanes.width)], "i1").select(x, identity)
-            x = vectors.resize(_fold(store, x, total.lanes), total.lanes, identity)
-        return operations.combine(store.reduction, total, x.convert("fpext", total.element), dtype)
+        used = self._evaluator.lanes.used if self.tiling.vector in self.nest.reduced else x.lanes
+        return operations.accumulate(store.reduction, total, x, store.term.dtype, used)
 
 
 def _element_of(store: Store) -> str:
     return formats.held_element(store.term.dtype)
-
-
-def _fold(store: Store, x: Value, lanes: int) -> Value:
-    """Combines halves until at most `lanes` are left."""
-    while x.lanes > lanes:
-        low, high = x.shuffle(range(x.lanes // 2)), x.shuffle(range(x.lanes // 2, x.lanes))
-        x = operations.combine(store.reduction, low, high, store.term.dtype)
-    return x

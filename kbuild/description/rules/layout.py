@@ -6,21 +6,35 @@ import math
 from kbuild.description.builder import Builder, as_indices, normal_axis, with_extent
 from kbuild.description.dtypes import INT32, INT64
 from kbuild.description.errors import InvalidOpError, UnsupportedOpError
-from kbuild.description.graph import Shape, Tensor
+from kbuild.description.graph import UNKNOWN, Shape, Tensor, same_layout
 from kbuild.description.rules.call import Call, rule
 from kbuild.description.rules.fractal import FRACTAL_NZ, from_fractal, to_fractal
 
 
 @rule("Reshape", "ExpandDims", "Squeeze", "Flatten", "EquivFormat")
 def _reshape(call: Call) -> Tensor:
-    result = call.b.reshape(call.tensor(0), call.shape)
+    x, shape, written = call.tensor(0), call.shape, call.op.inputs[0].shape
+    if UNKNOWN in shape and same_layout(written, shape):
+        extents = iter([n for n, declared in zip(x.shape, written) if declared == UNKNOWN])
+        shape = tuple(next(extents) if n == UNKNOWN else n for n in shape)
+    elif shape.count(UNKNOWN) == 1 and UNKNOWN not in x.shape and 0 not in shape:
+        shape = tuple(x.size // -math.prod(shape) if n == UNKNOWN else n for n in shape)
+    result = call.b.reshape(x, shape)
     call.translation.share_storage(call.op.outputs[0].name, call.op.inputs[0].name)
     return result
 
 
 @rule("BroadcastTo")
 def _broadcast(call: Call) -> Tensor:
-    return call.b.broadcast(call.tensor(0), call.shape)
+    x, shape = call.tensor(0), call.shape
+    if UNKNOWN in shape:
+        if len(call.integers("shape", 1)) != len(shape):
+            raise InvalidOpError("'shape' is not that of the declared output")
+        own = (UNKNOWN,) * (len(shape) - len(x.shape)) + x.shape
+        shape = tuple(kept if n == UNKNOWN else n for n, kept in zip(shape, own))  # -1 keeps an axis as it is
+        if UNKNOWN in shape[: len(shape) - len(x.shape)]:
+            raise UnsupportedOpError("cannot tell the size of a new axis")
+    return call.b.broadcast(x, shape)
 
 
 @rule("FillV2")

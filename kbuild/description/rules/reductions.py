@@ -6,7 +6,7 @@ import math
 from kbuild.description.builder import Builder, normal_axis, with_extent
 from kbuild.description.dtypes import BOOL, INT32, INT64, promote
 from kbuild.description.errors import InvalidOpError
-from kbuild.description.graph import REDUCTIONS, Tensor
+from kbuild.description.graph import REDUCTIONS, UNKNOWN, Tensor
 from kbuild.description.rules.call import Call, rule
 from kbuild.description.rules.formula import Term
 
@@ -34,7 +34,9 @@ def _reduce(call: Call) -> Tensor:
     x = call.tensor(0)
     if call.flag("enable_atomic_add"):
         call.translation.atomic_sums.add(call.op.outputs[0].name)
-    if call.flag("skip_mode", 3) and math.prod(call.shape) == x.size:
+    written = call.op.inputs[0].shape
+    as_large = written == call.shape if UNKNOWN in written else math.prod(call.shape) == x.size
+    if call.flag("skip_mode", 3) and as_large:
         return x
     b, name, axes = call.b, call.op.name, _axes(call, x)
     return b.reduce(name, _nan_only_first(b, name, b.cast(x, promote([x.dtype, call.dtype])), axes), axes)

@@ -1,14 +1,17 @@
 """Ops that write into an input, or that would draw from a generator."""
 
 from kbuild.description.errors import UnsupportedOpError
-from kbuild.description.graph import Tensor
+from kbuild.description.graph import UNKNOWN, Tensor
 from kbuild.description.rules.call import Call, rule
 
 
 def assign(call: Call, position: int, value: Tensor) -> Tensor:
     """Leaves `value` in the operand at `position`, and returns it in that operand's shape and type."""
     b, target = call.b, call.tensor(position)
-    value = b.reshape(value, target.shape) if value.size == target.size else b.broadcast(value, target.shape)
+    if UNKNOWN not in (*value.shape, *target.shape):
+        value = b.reshape(value, target.shape) if value.size == target.size else b.broadcast(value, target.shape)
+    elif value.shape != target.shape:
+        raise UnsupportedOpError(f"cannot tell that {list(value.shape)} is the size of {list(target.shape)}")
     value = b.cast(value, target.dtype)
     call.translation.write(call.op.inputs[position].name, value)
     return value
