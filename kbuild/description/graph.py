@@ -30,7 +30,8 @@ from kbuild.description.dtypes import DType, Number
 
 Shape = tuple[int, ...]
 # An extent that is known only when the kernel is called, and may then be a broadcasting 1. It reaches only
-# `ELEMENTWISE`, `REDUCTIONS`, `Transpose`, `BroadcastTo` (which keeps it), and `Reshape` (see `same_layout`).
+# `ELEMENTWISE`, `REDUCTIONS`, `Transpose`, `BroadcastTo` (which keeps it), `Reshape` (see `same_layout`), and `Iota`,
+# which then has an operand and an `axis` of it to take the extent from.
 UNKNOWN = -1
 
 # Defined on floats only.

@@ -27,8 +27,9 @@ class ContractError(Exception):
 class Kernel:
     """A loaded `.so`. It is loaded from memory, so no folder has to allow execution."""
 
-    def __init__(self, library: bytes, name: str) -> None:
-        """`name` is the description's. Raises `OSError` if the library does not load."""
+    def __init__(self, library: bytes, name: str, dynamic: bool = False) -> None:
+        """`name` and `dynamic` are the description's. Raises `OSError` if the library does not load."""
+        self._dynamic, symbol = dynamic, name if dynamic else f"{name}_kernel"
         self._file = os.memfd_create("kernel")
         self._path = f"/proc/self/fd/{self._file}"
         try:
@@ -39,14 +40,18 @@ class Kernel:
             os.close(self._file)
             raise
         try:
-            self.entry = self.library[f"{name}_kernel"]
+            self.entry = self.library[symbol]
         except AttributeError:
             self.close()
-            raise ContractError(f"does not export {name}_kernel") from None
+            raise ContractError(f"does not export {symbol}") from None
         self.entry.restype = None
 
     def bind(self, callbacks: int, arrays: Sequence[Array]) -> Callable[[], None]:
         """A call on the inputs and then the outputs, which must outlive it. `callbacks` is `Runtime.address`."""
+        if self._dynamic:
+            tensors = (c_void_p * len(arrays))(*(x.ctypes.data for x in arrays))
+            sizes = [np.array([0, *x.shape, *(step // x.itemsize for step in x.strides)], np.int64) for x in arrays]
+            return lambda: self.entry(tensors, (c_void_p * len(sizes))(*(row.ctypes.data for row in sizes)))
         arguments = (c_void_p * (1 + len(arrays)))(callbacks, *(x.ctypes.data for x in arrays))
         return lambda: self.entry(arguments)
 

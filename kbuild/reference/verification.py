@@ -12,6 +12,7 @@ from kbuild.reference.comparison import Finding, compare, expect
 from kbuild.reference.evaluation import last_uses
 from kbuild.reference.kernel import ContractError, Kernel, run
 from kbuild.reference.samples import sample_inputs
+from kbuild.reference.sizes import sample_graphs
 
 MEMORY_LIMIT = 8 << 30
 _SMALL_BYTES = 32 << 20  # below this, a second trial costs next to nothing
@@ -31,14 +32,17 @@ def verify(description: Description, files: Mapping[str, bytes], memory_limit: i
         return Verdict("not verified", "it is not a CPU kernel")
     if obstacle := _host_lacks(files[".so"], target):
         return Verdict("not verified", obstacle)
-    graph = description.graph
-    if graph is None:
+    if description.graph is None:
         return Verdict("not verified", f"there is no reference for it: {description.unsupported}")
-    if (needed := memory_needed(graph)) > memory_limit:
+    graphs = sample_graphs(description) if description.dynamic else [description.graph]
+    if not graphs:
+        return Verdict("not verified", "no sizes were found that its unknown dimensions allow")
+    if (needed := max(map(memory_needed, graphs))) > memory_limit:
         return Verdict("not verified", f"it is too large: it needs {needed >> 20:,} MiB of {memory_limit >> 20:,}")
     try:
-        with Kernel(files[".so"], description.name) as kernel:
-            return _try(kernel, graph, BY_THE_GRAPH if target else REARRANGED)
+        with Kernel(files[".so"], description.name, description.dynamic) as kernel:
+            verdicts = [_try(kernel, graph, BY_THE_GRAPH if target else REARRANGED) for graph in graphs]
+            return min(verdicts, key=lambda verdict: ("wrong", "verified", "not verified").index(verdict.status))
     except ContractError as error:
         return Verdict("wrong", f"the kernel {error}")
     except (OSError, MemoryError) as error:

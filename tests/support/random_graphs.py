@@ -1,10 +1,13 @@
 """Random descriptions, built from a seed."""
 
+import copy
+import json
 import math
 import random
 
 import numpy as np
 
+from kbuild.description import parse
 from tests.support.describe import Sketch
 
 EXTENTS = (1, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 65)
@@ -17,7 +20,26 @@ COMPARISONS = ("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqua
 
 
 def random_description(seed, most_elements=5000, most_ops=10):
-    return _Generator(random.Random(seed), most_elements).description(most_ops)
+    generator = _Generator(random.Random(seed), most_elements)
+    return generator.description(most_ops, generator.steps_for_any_size() + generator.steps_for_known_sizes())
+
+
+def random_dynamic_pair(seed):
+    """A static description, and the same one with some of its extents unknown."""
+    chance = random.Random(seed)
+    generator = _Generator(chance, 3000)
+    static = generator.description(10, generator.steps_for_any_size())
+    document = copy.deepcopy(static.document)
+    hidden = {extent for x in static.graph.inputs for extent in x.shape if extent != 1 and chance.random() < 0.7}
+    inputs = [group[0] for group in document["input_desc"]]
+    for owner in (document, *document["op_desc"]):
+        for tensor in (tensor for group in (*owner["input_desc"], owner["output_desc"]) for tensor in group):
+            if "value" not in tensor:
+                tensor["shape"] = [-1 if extent in hidden else extent for extent in tensor["shape"]]
+    if not any(op["name"] in ("Assign", "Reshape") for op in document["op_desc"]):
+        for tensor in inputs:
+            tensor["shape"] = [-1 if extent == 1 and chance.random() < 0.5 else extent for extent in tensor["shape"]]
+    return static, parse(json.dumps(document).encode())
 
 
 class _Generator:
@@ -25,12 +47,17 @@ class _Generator:
         self.chance, self.most, self.sketch = chance, most_elements, Sketch()
         self.pool, self.results = [], []
 
-    def description(self, most_ops):
+    def steps_for_any_size(self):
+        often = [self.reduce, self.transpose, self.unary]
+        return [self.binary] * 5 + often * 2 + [self.select, self.cast, self.assign, self.add_axis]
+
+    def steps_for_known_sizes(self):
+        moves = [self.reshape, self.reshape, self.broadcast, self.slice, self.concat, self.pad, self.gather]
+        return [*moves, self.matmul, self.scan, self.segment_sum]
+
+    def description(self, most_ops, steps):
         chance = self.chance
         self.pool.append(self.sketch.input(self.shape(), self.dtype()))
-        steps = [self.binary] * 5 + [self.reduce, self.reshape, self.transpose] * 2 + [self.unary] * 2
-        steps += [self.select, self.cast, self.broadcast, self.slice, self.concat, self.pad, self.gather]
-        steps += [self.matmul, self.scan, self.assign, self.segment_sum]
         for _ in range(chance.randint(1, most_ops)):
             made = chance.choice(steps)(self.pool[-1] if chance.random() < 0.7 else chance.choice(self.pool))
             if made:
@@ -109,6 +136,10 @@ class _Generator:
             shape.append(self.chance.choice([n for n in range(1, 70) if rest % n == 0]))
             rest //= shape[-1]
         return self.sketch.op("Reshape", x, shape=[*shape, rest])
+
+    def add_axis(self, x):
+        axis = self.chance.randint(0, len(x["shape"]))
+        return self.sketch.op("Reshape", x, shape=[*x["shape"][:axis], 1, *x["shape"][axis:]])
 
     def transpose(self, x):
         perm = self.chance.sample(range(len(x["shape"])), len(x["shape"]))

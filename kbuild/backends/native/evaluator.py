@@ -115,14 +115,15 @@ class Evaluator:
         lanes = self.lanes if term.dims >> self.lanes.dim & 1 else _SCALAR
         if term.kind == nodes.APPLY:
             operands = [self._value(x) if lanes is _SCALAR else self._vector(x) for x in term.operands]
-            return operations.apply(term.detail, operands, term.operands[-1].dtype, term.dtype)
+            last = term.operands[-1]
+            known = last.detail if last.kind == nodes.CONSTANT else None
+            return operations.apply(term.detail, operands, last.dtype, term.dtype, known)
         if term.kind == nodes.CONSTANT:
             return formats.constant(self.code, term.detail, term.dtype)
         stride, element = term.access.strides[lanes.dim], formats.stored_element(term.dtype)
         if term.kind == nodes.IOTA:
             first = as_value(self.code, plus(self._position(term.access.strides), term.access.offset))
-            steps = self.code.vector([lane * stride for lane in range(lanes.width)], element)
-            return first.convert("trunc", element).splat(lanes.width) + steps
+            return vectors.ramp(first, stride, element, lanes.width)
         assert term.buffer
         pointer = self.address(term.buffer, term.access)
         if term.kind == nodes.LOOKUP:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from kbuild.backends.native import formats, vectors
 from kbuild.backends.native.ir import Value
-from kbuild.backends.native.math import FUNCTIONS
+from kbuild.backends.native.math import FUNCTIONS, constant_power
 from kbuild.description.dtypes import BOOL, DType, Number
 from kbuild.description.graph import COMPARISONS, TRANSCENDENTAL
 
@@ -17,15 +17,17 @@ _FLOAT_PREDICATES["GreaterEqual"] = "oge"
 
 def weight_of(name: str, dtype: DType) -> int:
     """Roughly, the instructions that one vector takes."""
-    if name in ("Pow", "Mod", "FloorMod") or (name in ("Div", "FloorDiv") and dtype.kind != "f"):
-        return 50
+    if name in ("Pow", "Sin", "Cos", "Tan"):
+        return 90
+    if name in ("Mod", "FloorMod") or (name in ("Div", "FloorDiv") and dtype.kind != "f"):
+        return 40
     if name in TRANSCENDENTAL:
         return 25
     return (6 if name in ("Div", "Sqrt", "FloorDiv") else 1) + 2 * formats.is_short_float(dtype)
 
 
-def apply(name: str, operands: Sequence[Value], source: DType, result: DType) -> Value:
-    """`source` is the type of the last operand."""
+def apply(name: str, operands: Sequence[Value], source: DType, result: DType, known: Number | None = None) -> Value:
+    """`source` is the type of the last operand, and `known` its value if it is a constant."""
     if name == "Select":
         return operands[0].select(operands[1], operands[2])
     if name == "Cast":
@@ -33,6 +35,8 @@ def apply(name: str, operands: Sequence[Value], source: DType, result: DType) ->
     if source.kind != "f":
         return _on_integers(name, operands, source.kind == "i")
     floats = [formats.widen(x, source) for x in operands]
+    if name == "Pow" and known is not None:
+        return formats.narrow(constant_power(floats[0], known), result)
     if name in COMPARISONS:
         return floats[0].compare(_FLOAT_PREDICATES[name], floats[1])
     return formats.narrow((_ON_FLOATS.get(name) or FUNCTIONS[name])(*floats), result)
@@ -80,11 +84,6 @@ def _float_sign(x: Value) -> Value:
     return (x > 0).select(1, (x < 0).select(-1, x + 0.0))
 
 
-def _float_floor_mod(x: Value, y: Value) -> Value:
-    rest = FUNCTIONS["Mod"](x, y)
-    return (rest.compare("one", 0) & ((rest < 0) ^ (y < 0))).select(rest + y, rest)
-
-
 _ON_FLOATS: dict[str, Callable[..., Value]] = {
     "Add": operator.add,
     "Sub": operator.sub,
@@ -92,7 +91,6 @@ _ON_FLOATS: dict[str, Callable[..., Value]] = {
     "Div": operator.truediv,
     "Neg": operator.neg,
     "FloorDiv": lambda x, y: (x / y).intrinsic("floor"),
-    "FloorMod": _float_floor_mod,
     "Maximum": lambda x, y: (x > y).select(x, y),
     "Minimum": lambda x, y: (x < y).select(x, y),
     "Sign": _float_sign,

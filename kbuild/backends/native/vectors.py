@@ -15,6 +15,10 @@ def resize(x: Value, lanes: int, filler: float = 0) -> Value:
     return x.shuffle([min(lane, x.lanes) for lane in range(lanes)], x.like(filler))
 
 
+def ramp(first: Value, step: int, element: str, lanes: int) -> Value:
+    return first.convert("trunc", element).splat(lanes) + first.code.vector([n * step for n in range(lanes)], element)
+
+
 def load(pointer: Value, element: str, stride: int, count: int, lanes: int) -> Value:
     code = pointer.code
     if stride == 1 or count == 1:

@@ -26,6 +26,9 @@ def _nan_only_first(b: Builder, name: str, x: Tensor, axes: list[int]) -> Tensor
 
 
 def _positions(b: Builder, x: Tensor, axis: int) -> Tensor:
+    if x.shape[axis] == UNKNOWN:
+        positions = b.add("Iota", (x,), (UNKNOWN,), INT64, axis=axis)
+        return b.reshape(positions, with_extent((1,) * len(x.shape), axis, UNKNOWN))
     return b.iota(x.shape, axis, INT32 if x.shape[axis] < 2**31 else INT64)
 
 

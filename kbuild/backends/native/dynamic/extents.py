@@ -39,6 +39,8 @@ class Extents:
         source, shape = self.of(op.inputs[0]), op.output.shape
         if op.name == "Transpose":
             return tuple(source[axis] for axis in op.attrs["perm"])
+        if op.name == "Iota":
+            return (source[op.attrs["axis"]],)
         if op.name in REDUCTIONS:
             return tuple(extent if declared == UNKNOWN else declared for extent, declared in zip(source, shape))
         if op.name in ELEMENTWISE or op.name == "BroadcastTo":

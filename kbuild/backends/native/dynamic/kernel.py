@@ -13,7 +13,7 @@ from kbuild.backends.native.workspace import ALIGNMENT, STACK_BYTES
 from kbuild.description.graph import ELEMENTWISE, REDUCTIONS, Graph, Op, Tensor, same_layout
 
 ENTRY = "dynamic"
-_PRIMITIVES = ELEMENTWISE | REDUCTIONS | {"Transpose", "Reshape", "BroadcastTo"}
+_PRIMITIVES = ELEMENTWISE | REDUCTIONS | {"Transpose", "Reshape", "BroadcastTo", "Iota"}
 _EPOCH_OPS = 64  # no expression spans more, which bounds what is computed twice
 
 

@@ -63,7 +63,7 @@ class DynamicNest:
         operands: list[Use] = []
         if tensor.id in self._memory:
             self._loads[use] = self._place(self._memory[tensor.id], self._extents.of(tensor), axes)
-        elif tensor.value is None:
+        elif tensor.value is None and self._inlined[tensor.id].name != "Iota":
             operands = [(x, _operand_axes(self._inlined[tensor.id], x, axes)) for x in self._inlined[tensor.id].inputs]
             for operand in operands:
                 self._visit(operand)
@@ -162,8 +162,14 @@ class DynamicNest:
         if tensor.value is not None:
             return formats.constant(self._code, tensor.value[0], tensor.dtype, self._width)
         op = self._inlined[tensor.id]
+        if op.name == "Iota":
+            (loop,) = use[1]
+            first = as_value(self._code, 0 if loop is None else self._indices[loop])
+            return vectors.ramp(first, int(loop == self._last), formats.stored_element(tensor.dtype), self._width)
         if op.name in ELEMENTWISE:
-            return operations.apply(op.name, operands, op.inputs[-1].dtype, tensor.dtype)
+            last = op.inputs[-1]
+            known = last.value[0] if last.value and len(last.value) == 1 else None
+            return operations.apply(op.name, operands, last.dtype, tensor.dtype, known)
         return operands[0]
 
 
