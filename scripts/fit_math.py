@@ -16,6 +16,7 @@ mp.mp.prec = 200
 OUTPUT = Path(__file__).parents[1] / "kbuild/backends/native/math/constants.py"
 PRECISION = {"float": 24, "double": 53}
 GRID_POINTS = 400
+MOST_EXCHANGES = 20  # a refit can stall once the rounding of an earlier coefficient is all the error that is left
 CHUNK_BITS = 24
 
 Function = Callable[[mpf], mpf]
@@ -44,6 +45,10 @@ def of_square(name: str, meaning: str, odd: Function, limit: float, terms: dict[
     )
 
 
+def exp2(name: str, use: str, terms: dict[str, int]) -> Fit:
+    return Fit(name, f"2^x = 1 + x P(x), {use}", lambda x: (2**x - 1) / x, lambda x: abs(x) / 2**x, (-0.5, 0.5), terms)
+
+
 def erfc_factor(t: mpf) -> mpf:
     x = 4 * (1 + t) / (1 - t)
     return mp.erfc(x) * mp.exp(x * x) * (1 + 2 * x)
@@ -58,9 +63,8 @@ FITS = [
     Fit("EXPM1", "exp(x) - 1 = x + x^2 P(x)",
         lambda x: (mp.expm1(x) - x) / x**2, lambda x: x**2 / abs(mp.expm1(x)),
         (-HALF_LN2, HALF_LN2), {"float": 6, "double": 11}),
-    Fit("EXP2_SHORT", "2^x = 1 + x P(x), for float results",
-        lambda x: (2**x - 1) / x, lambda x: abs(x) / 2**x,
-        (-0.5, 0.5), {"float": 5, "double": 6}),
+    exp2("EXP2_ROUGH", "to a few ulps", {"float": 5, "double": 11}),
+    exp2("EXP2_SHORT", "for float results", {"double": 6}),
     Fit("LOG1P", "log(1 + x) = x + x^2 P(x)",
         lambda x: (mp.log1p(x) - x) / x**2, lambda x: x**2 / abs(mp.log1p(x)),
         (-0.2929, 0.4143), {"float": 9}),
@@ -75,16 +79,16 @@ FITS = [
     of_square("SINH", "sinh(x)", mp.sinh, HALF_LN2, {"float": 3, "double": 5}),
     Fit("COSH", "cosh(x) = 1 + x^2 P(x^2)",
         lambda z: (mp.cosh(mp.sqrt(z)) - 1) / z, lambda z: z,
-        (0, HALF_LN2**2), {"float": 3, "double": 6}),
+        (0, HALF_LN2**2), {"float": 3, "double": 5}),
     Fit("ERF", "erf(x) = x + x P(x^2)",
         lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1, lambda z: mp.sqrt(z) / mp.erf(mp.sqrt(z)),
         (0, 1), {"float": 7, "double": 13}),
     Fit("ERF_TAIL", "erf(1 + x) = 1 - 2^P(x)",
         lambda x: mp.log(mp.erfc(1 + x), 2), lambda x: mp.ln2 * mp.erfc(1 + x) / mp.erf(1 + x),
-        (0, 3), {"float": 7}),
+        (0, 5), {"float": 7, "double": 17}),
     Fit("ERFC", "erfc(x) = exp(-x^2) (1 + P((x - 4) / (x + 4))) / (1 + 2 x)",
         lambda t: erfc_factor(t) - 1, lambda t: 1 / erfc_factor(t),
-        (-1, 0.75), {"float": 11, "double": 23}),
+        (-1, 0.75), {"float": 12, "double": 23}),
     of_square("SIN", "sin(x)", mp.sin, 0.786, {"float": 3, "double": 6}),
     Fit("COS", "cos(x) = 1 - x^2 / 2 + x^4 P(x^2)",
         lambda z: (mp.cos(mp.sqrt(z)) - 1 + z / 2) / z**2, lambda z: z**2 / mp.cos(mp.sqrt(z)),
@@ -112,19 +116,22 @@ def errors_of(coefficients: Sequence[mpf], grid: Sequence[Point]) -> list[mpf]:
 def remez(grid: Sequence[Point], terms: int) -> list[mpf]:
     """The polynomial with the least worst weighted error on the grid, lowest power first."""
     reference = [round((len(grid) - 1) * (k + 0.4) / (terms + 1)) for k in range(terms + 1)]
-    while True:
+    tried = []
+    for _ in range(MOST_EXCHANGES):
         points = [grid[position] for position in reference]
         rows = [[x**k for k in range(terms)] + [(-1) ** row / weight] for row, (x, _, weight) in enumerate(points)]
         *coefficients, level = mp.lu_solve(mp.matrix(rows), mp.matrix([point.wanted for point in points]))
         errors = errors_of(coefficients, grid)
         sizes = [abs(error) for error in errors]
+        tried.append((max(sizes), coefficients))
         if max(sizes) <= 1.01 * abs(level):
-            return coefficients
+            break
         large = [position for position, size in enumerate(sizes) if size >= 0.999 * abs(level)]
         runs = itertools.groupby(large, key=[error > 0 for error in errors].__getitem__)
         reference = [max(run, key=sizes.__getitem__) for _, run in runs]
         while len(reference) > terms + 1:
             reference.pop(0 if sizes[reference[0]] < sizes[reference[-1]] else -1)
+    return min(tried)[1]
 
 
 def rounded_fit(grid: Sequence[Point], terms: int, bits: int) -> list[float]:

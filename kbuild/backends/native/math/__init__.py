@@ -8,6 +8,9 @@ from collections.abc import Callable
 
 from kbuild.backends.native.ir import Value
 from kbuild.backends.native.math import error_function, exponential, hyperbolic, logarithm, power, trigonometric
+from kbuild.backends.native.math.power import constant_power
+
+__all__ = ["FUNCTIONS", "constant_power"]
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     "Exp": exponential.exp,

@@ -6,6 +6,7 @@ from kbuild.backends.native.ir import Value
 from kbuild.backends.native.math.constants import EXP, EXPM1, LN2
 from kbuild.backends.native.math.floats import (
     Exponent,
+    Polynomials,
     at_least,
     at_most,
     clamp,
@@ -43,6 +44,12 @@ def beyond_linear(r: Pair) -> Value:
 def exp(x: Value) -> Value:
     n, r = reduce(clamp(x, exp_limit(x)))
     return n.scale(polynomial(r, EXP, 1, 1))
+
+
+def exp2_normal(x: Value, table: Polynomials) -> Value:
+    """2^x, which must be a normal number, as precisely as the table gives it."""
+    n = Exponent.nearest(x)
+    return n.power() * polynomial(x - n.value, table, 1)
 
 
 def exp_of_pair(x: Pair) -> Value:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from kbuild.backends.native.ir import Operand, Value
 
+Polynomials = Mapping[str, Sequence[float]]  # coefficients, by element type
+
 
 class Format(NamedTuple):
     integer: str  # the element type of the same width
@@ -62,7 +64,7 @@ def leading(x: Value, bits: int) -> Value:
     return from_bits(to_bits(x) & -(1 << format_of(x).fraction_bits + 1 - bits))
 
 
-def polynomial(x: Value, table: Mapping[str, Sequence[float]], *lowest: Operand) -> Value:
+def polynomial(x: Value, table: Polynomials, *lowest: Operand) -> Value:
     """The table's polynomial for this type, by Horner's rule. `lowest` are coefficients to put before the table's."""
     coefficients: list[Operand] = [*lowest, *table[x.element]]
     total = x.like(coefficients.pop())
@@ -71,7 +73,7 @@ def polynomial(x: Value, table: Mapping[str, Sequence[float]], *lowest: Operand)
     return total
 
 
-def odd_polynomial(x: Value, table: Mapping[str, Sequence[float]]) -> Value:
+def odd_polynomial(x: Value, table: Polynomials) -> Value:
     """x + x^3 P(x^2)"""
     square = x * x
     return (x * square).multiply_add(polynomial(square, table), x)
@@ -98,20 +100,8 @@ class Exponent(NamedTuple):
         form = format_of(self.value)
         return from_bits((to_bits(self.shifted) - form.bias) << form.fraction_bits)
 
-    def scale_normal(self, x: Value) -> Value:
-        """x 2^n, where 2^n is a normal number."""
-        return self.scale(x) if _fills_avx512(x) else x * self.power()
-
     def scale(self, x: Value) -> Value:
         """x 2^n for an x near 1, rounded once: to a subnormal number, zero or infinity if need be."""
-        if _fills_avx512(x):
-            name = f"llvm.x86.avx512.mask.scalef.p{'s' if x.element == 'float' else 'd'}.512"
-            every_lane, current_rounding = x.code.constant(-1, f"i{x.lanes}"), x.code.constant(4, "i32")
-            return x.code.call(name, (x, self.value, x, every_lane, current_rounding), x.element, x.lanes)
         both, shift = to_bits(self.shifted), format_of(x).fraction_bits
         half = both.binary("lshr", 1)
         return x * from_bits(half << shift) * from_bits((both - half) << shift)
-
-
-def _fills_avx512(x: Value) -> bool:
-    return x.code.target.vector_bytes == 64 and x.lanes == (16 if x.element == "float" else 8)

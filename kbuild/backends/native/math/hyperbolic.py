@@ -15,7 +15,7 @@ _HUGE = 2.0**60  # past this, adding 1 changes nothing; up to it, a square does 
 def tanh(x: Value) -> Value:
     size = at_most(magnitude(x), 20)
     n, r = reduce(size + size)
-    far = 1 - 2 / (n.scale_normal(polynomial(r, EXP, 1, 1)) + 1)
+    far = 1 - 2 / (n.power().multiply_add(polynomial(r, EXP, 1, 1), 1))
     return with_sign_of((size < 0.625).select(odd_polynomial(size, TANH), far), x)
 
 

@@ -4,9 +4,8 @@ import math
 
 from kbuild.backends.native.ir import Value
 from kbuild.backends.native.math.constants import EXP2_SHORT, LOG2_SHORT
-from kbuild.backends.native.math.exponential import exp_of_pair
+from kbuild.backends.native.math.exponential import exp2_normal, exp_of_pair
 from kbuild.backends.native.math.floats import (
-    Exponent,
     clamp,
     format_of,
     leading,
@@ -17,6 +16,8 @@ from kbuild.backends.native.math.floats import (
 from kbuild.backends.native.math.logarithm import at_the_ends, decompose, log_as_pair
 from kbuild.backends.native.math.pairs import Pair, exact_product, halves
 
+_TWO_ROUNDINGS = (-1, -0.5, 0.5, 1, 1.5, 2, 3)  # exponents that are precise enough without a wider type
+
 
 def _float_power(base: Value, y: Value) -> Value:
     """Works in doubles, with polynomials just long enough for a float result."""
@@ -24,8 +25,7 @@ def _float_power(base: Value, y: Value) -> Value:
     n, f, y = (value.convert("fpext", "double") for value in (at_the_ends(base, n), f, y))
     s = f / (f + 2)
     exponent = clamp(s.multiply_add(polynomial(s * s, LOG2_SHORT), n) * y, 300)
-    whole = Exponent.nearest(exponent)
-    return whole.scale_normal(polynomial(exponent - whole.value, EXP2_SHORT, 1)).convert("fptrunc", "float")
+    return exp2_normal(exponent, EXP2_SHORT).convert("fptrunc", "float")
 
 
 def _double_power(base: Value, y: Value) -> Value:
@@ -43,6 +43,33 @@ def power(x: Value, y: Value) -> Value:
     is_odd = whole.equals(y) & half.intrinsic("trunc").compare("une", half)
     undefined = (x < 0) & (x > -math.inf) & whole.compare("une", y)
     return undefined.select(math.nan, is_odd.select(with_sign_of(size, x), size))
+
+
+def _whole_power(x: Value, count: int) -> Value:
+    if count == 1:
+        return x
+    root = _whole_power(x, count // 2)
+    return root * root * x if count % 2 else root * root
+
+
+def constant_power(x: Value, y: float) -> Value:
+    """`power`, for an exponent known now. Whole and half exponents, which models use, take a few instructions."""
+    if y == 0:
+        return x.like(1)
+    if y == -2:
+        return 1 / x / x
+    base = x
+    if y not in _TWO_ROUNDINGS:
+        if x.element == "double" or not (abs(y) <= 64 and (2.0 * y).is_integer()):
+            return power(x, x.like(y))
+        base = x.convert("fpext", "double")
+    count, half = divmod(abs(y), 1)
+    if half:
+        base = base.equals(-math.inf).select(math.inf, base + 0.0)  # unlike sqrt, pow has no sign for -0 and -inf
+        size = _whole_power(base, int(count)) * base.intrinsic("sqrt") if count else base.intrinsic("sqrt")
+    else:
+        size = _whole_power(base, int(count))
+    return (size if y > 0 else 1 / size).convert("fptrunc", x.element)
 
 
 def _less_multiple(rest: Value, divisor: Value) -> Value:
