@@ -9,6 +9,7 @@ from typing import Any, TypedDict, Unpack
 
 from kbuild.engine.report import KernelResult, Report
 from kbuild.engine.request import Request, Text
+from kbuild.engine.sources import kernel_folder
 from kbuild.errors import KbuildError
 
 Path = str | os.PathLike[str]
@@ -56,7 +57,7 @@ def build(
 def rebuild(folder: Path, ops: str | Sequence[str] = (), **options: Unpack[Options]) -> Report:
     """Brings the kernels in a folder up to date, or only those whose names match one of the globs `ops`."""
     only = [ops] if isinstance(ops, str) else list(ops)
-    return _run(Request([], os.fspath(folder), in_place=True, only=only), dict(options))
+    return _run(Request([], kernel_folder(os.fspath(folder)), in_place=True, only=only), dict(options))
 
 
 def _run(request: Request, options: dict[str, Any]) -> Report:

@@ -24,7 +24,7 @@ class Settings(NamedTuple):
     verify: bool = False
     timeout: float = 300.0
     memory: int | None = None
-    cache_dir: str | None = None
+    cache_dir: str | None = None  # None if there is no place for a cache
     no_cache: bool = False
     cache_size: int = 5 << 30
     remote_cache: str | None = None
@@ -141,8 +141,7 @@ def load_settings(flags: Mapping[str, Any] | None = None, config: str | None = N
         merged |= layer
         for name, options in layer.get("backends", {}).items():
             backends.setdefault(name, {}).update(options)
-    if "cache_dir" in merged:
-        merged["cache_dir"] = os.path.abspath(merged["cache_dir"])
+    merged["cache_dir"] = os.path.abspath(merged["cache_dir"]) if "cache_dir" in merged else _user_folder("cache")
     # TBE is in the MindSpore that has AKG, unless it is said to be elsewhere.
     place = {key: value for key, value in backends.get("akg", {}).items() if key in ("python", "mindspore")}
     if place and not {"python", "mindspore", "command"} & backends.get("tbe", {}).keys():
@@ -182,12 +181,20 @@ def _read_variables() -> dict[str, Any]:
     return _read(values, lambda key: f"KBUILD_{key.upper()}")
 
 
-def _config_files(chosen: str | None) -> Iterator[str]:
+def _user_folder(kind: str) -> str | None:
+    """None for a user who has no home."""
     import platformdirs
 
-    users = os.path.join(platformdirs.user_config_dir("kbuild"), FILE_NAME)
-    if os.path.isfile(users):
-        yield users
+    try:
+        folder: str = getattr(platformdirs, f"user_{kind}_dir")("kbuild")
+    except RuntimeError:
+        return None
+    return folder if os.path.isabs(folder) else None
+
+
+def _config_files(chosen: str | None) -> Iterator[str]:
+    if (users := _user_folder("config")) and os.path.isfile(f"{users}/{FILE_NAME}"):
+        yield f"{users}/{FILE_NAME}"
     if chosen or os.path.exists(FILE_NAME):
         yield chosen or FILE_NAME
 

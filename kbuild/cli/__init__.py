@@ -14,6 +14,9 @@ from kbuild.errors import KbuildError, SettingsError
 COMMANDS = {
     "build": "build descriptions into kernels",
     "gen-op-info": "write an Ascend op package's registrations and entry file",
+    "rebuild": "bring a folder of kernels up to date, in place",
+    "explain": "show a kernel's graph, its candidates, and why it was or would be built",
+    "cache": "look after the local cache: stats, verify, gc, export FILE, import FILE",
     "check": "validate descriptions, and say which backends take each",
 }
 
@@ -55,6 +58,11 @@ def execute(words: Sequence[str]) -> int:
         except KbuildError as error:
             print(f"kbuild: error: {error}", file=sys.stderr)
             return 2 if isinstance(error, SettingsError) else 1
+        except OSError as error:
+            if isinstance(error, BrokenPipeError):
+                raise
+            print(f"kbuild: error: {error}", file=sys.stderr)
+            return 1
     from importlib.metadata import version
 
     parser = argparse.ArgumentParser("kbuild", description="Builds the kernels of MindSpore's graph-kernel pass.")

@@ -167,6 +167,7 @@ class Batch:
             winner.backend,
             "",
             "",
+            "",
             "retry" if cut_short else "verified" if verified else "",
             json.dumps([kernel.reason, result.candidates], separators=(",", ":")),
         )
@@ -183,10 +184,9 @@ class Batch:
         if self._plan.amended and not self._request.dry_run and os.access(self._folder.path, os.W_OK):
             try:
                 with self._folder.changing({}):
-                    for record in self._plan.amended:
-                        now = self._folder.manifest.records.get(record.name)
-                        if now and now[3:] == record[3:]:  # no other build has replaced it meanwhile
-                            self._folder.amend(record)
+                    for old, new in self._plan.amended:
+                        if self._folder.manifest.records.get(old.name) == old:  # else another build has replaced it
+                            self._folder.amend(new)
             except OSError as error:
                 log.debug(self._unwritable(error))
 

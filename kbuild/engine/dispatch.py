@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import json
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -16,6 +17,7 @@ from kbuild.engine.recipes import Recipes
 from kbuild.engine.request import Request
 from kbuild.engine.task import VERIFYING, Executor, Outcome, Task
 from kbuild.engine.trace import MAIN, Trace
+from kbuild.store.cache import MISS
 from kbuild.store.entry import Entry
 from kbuild.store.history import History
 
@@ -28,13 +30,14 @@ _CLAIM_POLL_SECONDS = 0.01
 class Ticket:
     """A contest, and what it is waiting for."""
 
-    __slots__ = ("ask", "claims", "contest", "kernel", "position", "task", "waits_since")
+    __slots__ = ("ask", "claims", "contest", "kernel", "position", "task", "under_way", "waits_since")
     ask: Ask
 
     def __init__(self, position: int, kernel: Kernel, contest: Contest) -> None:
         self.position, self.kernel, self.contest = position, kernel, contest
         self.task: Task | None = None
         self.claims: list[str] = []
+        self.under_way = False
         self.waits_since = 0.0  # for another build that has claimed the job
 
 
@@ -152,10 +155,10 @@ class Dispatcher:
 
     def _enqueue(self, ticket: Ticket) -> None:
         source = ticket.kernel.source
-        seconds = self._history.expect(_job_kind(ticket.ask), source.name)[0] or source.size * _SECONDS_PER_BYTE
+        known = sum(self._history.expect(backend, source.name)[0] for backend in ticket.kernel.route.backends)
         local = ticket.ask.files is not None or bool(self._request.dump)
-        # Verdicts go first: until it has one, a kernel's files are held in memory.
-        rank = -seconds - (1e9 if ticket.ask.files else 0)
+        # A kernel that is under way goes first, since its products are held in memory until it is decided.
+        rank = -math.inf if ticket.under_way else -(known or source.size * _SECONDS_PER_BYTE)
         heapq.heappush(self._queues[local], (rank, next(self._numbers), ticket))
 
     def _hand_out(self) -> None:
@@ -186,7 +189,7 @@ class Dispatcher:
         if ticket.ask.files is None and ticket.kernel.reason != FORCED:
             if self._caches.claim(key):
                 ticket.claims.append(key)
-            else:
+            elif not ticket.claims:  # two builds must not wait for each other
                 ticket.waits_since = ticket.waits_since or time.monotonic()
                 if time.monotonic() - ticket.waits_since < self._timeout:
                     self._claimed.append(ticket)
@@ -222,7 +225,8 @@ class Dispatcher:
         if outcome.seconds:
             self._history.note(_job_kind(ask), name, outcome.seconds, outcome.memory)
         if ask.files is None:
-            self._caches.count("miss: " + ticket.kernel.reason.partition(":")[0])
+            self._caches.count(MISS + ticket.kernel.reason.partition(":")[0])
+        ticket.under_way = True
         self._answer(ticket, Answer(outcome))
 
 

@@ -34,7 +34,8 @@ class Engine:
         self._pool: Executor | None = None
         self._cluster: Executor | None = self._extra("cluster")
         shared: SharedCache | None = self._extra("remote_cache")
-        self._caches = Caches(None if settings.no_cache else Cache(settings.cache_dir, settings.cache_size), shared)
+        local = Cache(settings.cache_dir, settings.cache_size) if settings.cache_dir and not settings.no_cache else None
+        self._caches = Caches(local, shared)
 
     def build(self, request: Request, on_kernel: OnKernel | None = None) -> Report:
         """`on_kernel` is called as each kernel ends, once its files are in place. Raises `KbuildError`."""

@@ -54,7 +54,7 @@ class Kernel(NamedTuple):
 class Plan:
     def __init__(self, request: Request, settings: Settings, recipes: Recipes, folder: Folder) -> None:
         self.steps: list[Kernel | KernelResult] = []  # a result for each kernel that needs no work, or can get none
-        self.amended: list[Record] = []  # of kernels in place whose description was moved or touched
+        self.amended: list[tuple[Record, Record]] = []  # for kernels in place whose files were moved or touched
         self.warnings: list[str] = []
         self._request, self._settings, self._recipes, self._folder = request, settings, recipes, folder
         self._records, self._old_recipes = folder.manifest.records, folder.manifest.recipes
@@ -73,6 +73,8 @@ class Plan:
             if not request.only or any(fnmatch.fnmatchcase(known.name, glob) for glob in request.only):
                 self.steps.append(known if isinstance(known, KernelResult) else self._decide(known))
         self._found.clear()
+        if request.only and not self.steps:
+            self.warnings.append(f"no kernel's name matches {' or '.join(request.only)}")
 
     def _add_folders_own(self) -> None:
         for found in sources.search(self._request.output, descend=False):
@@ -151,8 +153,13 @@ class Plan:
             return Kernel(source, route, NEW, old)
         if reason := self._staleness(source, route, old):
             return Kernel(source, route, reason, old)
-        if source.stamp and (old.source_stamp != source.stamp or old.source != source.recorded_as):
-            self.amended.append(old._replace(source=source.recorded_as, source_stamp=source.stamp))
+        if not (files_stamp := self._folder.intact_stamp(old)):
+            return Kernel(source, route, "a file is missing or was changed", old)
+        if self._settings.verify and old.state != "verified":
+            return Kernel(source, route, UNVERIFIED, old)
+        origin = (source.recorded_as, source.stamp) if source.stamp else (old.source, old.source_stamp)
+        if files_stamp != old.files_stamp or origin != (old.source, old.source_stamp):
+            self.amended.append((old, old._replace(source=origin[0], source_stamp=origin[1], files_stamp=files_stamp)))
         verdict = "verified" if self._settings.verify else None
         return KernelResult(name, "cached", old.backend, None, source.label, True, "", verdict)
 
@@ -163,10 +170,4 @@ class Plan:
             recipe = self._old_recipes.get(old.recipe)
             change = self._recipes.change(recipe, route) if recipe else "its record is damaged"
             self._changes[old.recipe, route] = change
-        if change:
-            return change
-        if not self._folder.is_intact(old):
-            return "a file is missing or was changed"
-        if old.state == "retry":
-            return "a backend was cut short last time"
-        return UNVERIFIED if self._settings.verify and old.state != "verified" else ""
+        return change or ("a backend was cut short last time" if old.state == "retry" else "")

@@ -123,9 +123,6 @@ class Pool:
     def _receive(self, slot: Slot) -> None:
         try:
             task, outcome = slot.receive()
-        except ConnectionResetError:  # it died with a task unread
-            self._bury(slot, unread=len(slot.tasks) == 1)
-            return
         except (EOFError, OSError):
             self._bury(slot)
             return
@@ -135,9 +132,9 @@ class Pool:
         if slot.spent:
             self._stop(slot)
 
-    def _bury(self, slot: Slot, unread: bool = False) -> None:
+    def _bury(self, slot: Slot) -> None:
         death = slot.death()
-        if slot.tasks and unread and slot.tasks[0].id not in self._suspects:
+        if slot.tasks and slot.unread and slot.tasks[0].id not in self._suspects:
             self._suspects.add(slot.tasks[0].id)
         elif slot.tasks:
             outcome = slot.ended("crashed", death)

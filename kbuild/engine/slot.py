@@ -30,6 +30,7 @@ class Slot:
         self.tasks: deque[Task] = deque()  # the first is running, and the others wait in the pipe
         self.started = 0.0
         self.memory = self.peak = 0
+        self.unread = False  # it died before it had read its one task
         self.spent = False  # it is to be given no more
         self.floor = processes.own_private_memory()
         self._folder = tempfile.mkdtemp(dir=scratch)
@@ -50,8 +51,10 @@ class Slot:
         if not self.tasks:
             self._begin()
         self.tasks.append(task)
-        with contextlib.suppress(OSError):  # the pool finds out when it reads
+        try:
             self.connection.send_bytes(pickle.dumps(task))
+        except OSError:  # it is dead, which the pool finds when it reads
+            self.unread |= len(self.tasks) == 1
 
     def _begin(self) -> None:
         self.started = time.monotonic()
@@ -59,7 +62,11 @@ class Slot:
 
     def receive(self) -> tuple[Task, Outcome]:
         """Raises `EOFError` or `OSError` if the worker is dead."""
-        outcome, growth = pickle.loads(self.connection.recv_bytes())
+        try:
+            outcome, growth = pickle.loads(self.connection.recv_bytes())
+        except ConnectionResetError:  # there were bytes in its pipe
+            self.unread |= len(self.tasks) == 1
+            raise
         # A wrong kernel may have written anywhere.
         self.spent |= growth > HOARD_BYTES or outcome.status == "wrong"
         outcome = outcome._replace(memory=max(outcome.memory, self.peak), worker=f"worker {self.lane}")

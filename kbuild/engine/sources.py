@@ -9,7 +9,9 @@ from typing import NamedTuple
 from kbuild.description import MAX_BYTES, DescriptionError, canonical, parse
 from kbuild.description.parse import MAX_NAME_BYTES
 from kbuild.engine.request import Text
+from kbuild.errors import SettingsError
 from kbuild.store import files
+from kbuild.store.folder import has_manifest
 
 SUFFIX = ".info"
 
@@ -58,6 +60,23 @@ def search(folder: str, descend: bool = True) -> Iterator[str | Unreadable]:
             yield Unreadable(current, f"cannot be read: {error.strerror}")
         yield from sorted(paths)
         pending += sorted(inner, reverse=True)
+
+
+def kernel_folder(path: str) -> str:
+    """`path`, or else the one folder under it that has kernels, as MindSpore's compile cache has `akg_kernel_meta`."""
+    if not os.path.isdir(path):
+        raise SettingsError(f"{path} is not a folder")
+    if has_manifest(path):
+        return path
+    found = []
+    for folder, inner, names in os.walk(path):
+        inner[:] = sorted(name for name in inner if not name.startswith("."))
+        if has_manifest(folder) or any(name.endswith(SUFFIX) for name in names):
+            found.append(folder)
+            inner.clear()
+    if len(found) > 1:
+        raise SettingsError(f"{path} holds {len(found)} folders of kernels; name one, such as {found[0]}")
+    return found[0] if found else path
 
 
 def read(path: str) -> tuple[bytes, os.stat_result]:

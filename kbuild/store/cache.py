@@ -14,6 +14,7 @@ from kbuild.store import entry as entries
 from kbuild.store import files
 from kbuild.store.entry import Entry
 
+MISS = "miss: "  # and the reason, as a counter's name
 _LAYOUT = "v1"
 _COUNTERS_BYTES = 32 << 10  # past this the lines are added up into one
 _ABANDONED_SECONDS = 3600
@@ -25,15 +26,9 @@ class Stored(NamedTuple):
     key: str
 
 
-def default_folder() -> str:
-    import platformdirs
-
-    return platformdirs.user_cache_dir("kbuild")
-
-
 class Cache:
-    def __init__(self, folder: str | None, limit: int) -> None:
-        self.folder = folder or default_folder()
+    def __init__(self, folder: str, limit: int) -> None:
+        self.folder = folder
         self.limit = limit
         self.counts: Counter[str] = Counter()  # since the last `flush`
         self.trouble = ""  # why something could not be written

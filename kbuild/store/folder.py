@@ -1,6 +1,7 @@
 """An output folder, such as `kernel_meta`. A reader, who takes no lock, never sees half a kernel in it."""
 
 import contextlib
+import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -10,6 +11,14 @@ from kbuild.store import files
 from kbuild.store.manifest import Manifest, Record
 
 OWN_FOLDER = ".kbuild"
+
+
+def has_manifest(folder: str) -> bool:
+    return os.path.isfile(f"{folder}/{OWN_FOLDER}/manifest")
+
+
+def _digest(contents: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(b"%d %b" % (len(data), data) for data in contents)).hexdigest()[:32]
 
 
 class Folder:
@@ -38,8 +47,17 @@ class Folder:
             return ""
         return str(total)
 
-    def is_intact(self, record: Record) -> bool:
-        return self.files_stamp(record.name, record.suffixes.split("/")) == record.files_stamp != ""
+    def intact_stamp(self, record: Record) -> str:
+        """The stamp of a kernel's files if they are as they were published, else an empty string."""
+        suffixes = record.suffixes.split("/")
+        stamp = self.files_stamp(record.name, suffixes)
+        if stamp and stamp != record.files_stamp:
+            try:
+                found = _digest(files.read(f"{self.path}/{record.name}{suffix}") for suffix in suffixes)
+            except OSError:
+                return ""
+            return stamp if found == record.files_digest else ""
+        return stamp
 
     @contextlib.contextmanager
     def changing(self, recipes: dict[str, dict[str, Any]]) -> Iterator[None]:
@@ -70,7 +88,8 @@ class Folder:
             self._replace(stem, contents, [".json", *contents] if present else [])
         for suffix in leftovers:
             files.remove(stem + suffix)
-        self.amend(record._replace(suffixes="/".join(contents), files_stamp=self.files_stamp(record.name, contents)))
+        stamp, digest = self.files_stamp(record.name, contents), _digest(contents.values())
+        self.amend(record._replace(suffixes="/".join(contents), files_stamp=stamp, files_digest=digest))
 
     def amend(self, record: Record) -> None:
         self._added.append(record)

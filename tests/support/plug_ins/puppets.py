@@ -50,8 +50,8 @@ class Puppet:
         if "raise" in acts:
             raise ZeroDivisionError(acts["raise"])
         left = {name: text.encode() for name, text in acts.get("leave", {}).items()}
-        if "fail" in acts or os.path.exists(acts.get("fail_if", "")):
-            raise CompileError(acts.get("fail", "it was told to fail"), acts.get("log", ""), left)
+        if "fail" in acts:
+            raise CompileError(acts["fail"], acts.get("log", ""), left)
         seen = {name: data.decode() for name, data in job.byproducts.items()}
         binary = json.dumps([self.name, self.identity(), job.description.digest, job.attrs, seen, job.process]).encode()
         binary += b" " * acts.get("padding", 0)

@@ -1,0 +1,56 @@
+"""`kbuild explain`."""
+
+import json
+from argparse import ArgumentParser, Namespace
+
+from kbuild.cli import drawing
+from kbuild.cli.options import add_settings, settings_from
+from kbuild.engine.explain import Explanation, explain
+from kbuild.engine.report import show_size
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("path", metavar="PATH", help="a description")
+    where = "where its kernel is (default: beside it, if kbuild has built there; else kernel_meta)"
+    parser.add_argument("-o", "--output", metavar="DIR", help=where)
+    parser.add_argument("--dot", metavar="FILE", help="write the graph for Graphviz")
+    parser.add_argument("--json", action="store_true", help="print the explanation as JSON")
+    add_settings(parser)
+
+
+def run(arguments: Namespace) -> int:
+    found = explain(arguments.path, arguments.output, settings_from(arguments))
+    if arguments.dot:
+        with open(arguments.dot, "w", encoding="utf-8") as file:
+            file.write(drawing.as_dot(found.description))
+    winner = next((candidate.backend for candidate in found.candidates if candidate.status == "won"), None)
+    if arguments.json:
+        candidates = [candidate._asdict() for candidate in found.candidates]
+        state = {"folder": found.folder, "stale": found.stale, "last_built": found.last_built}
+        graph = list(drawing.as_lines(found.description))
+        print(
+            json.dumps(
+                {"name": found.description.name, "backend": winner, **state, "candidates": candidates, "graph": graph}
+            )
+        )
+    else:
+        _show(found)
+    return 0 if winner else 1
+
+
+def _show(found: Explanation) -> None:
+    description = found.description
+    print(f"{description.name}, written for {description.process}")
+    for line in drawing.as_lines(description):
+        print(f"  {line}")
+    rows = [("backend", "blockDim", "time", "memory", "result")]
+    for one in found.candidates:
+        blocks = "-" if one.block_dim is None else str(one.block_dim)
+        rows.append((one.backend, blocks, f"{one.seconds:.3f} s", show_size(one.memory), f"{one.status}: {one.reason}"))
+    width = max(len(row[0]) for row in rows)
+    print()
+    for row in rows:
+        print(f"{row[0]:<{width}}  {row[1]:>8}  {row[2]:>9}  {row[3]:>8}  {row[4]}")
+    print(f"\nin {found.folder}: {f'it would be built, because {found.stale}' if found.stale else 'up to date'}")
+    if found.last_built:
+        print(f"it was last built because {found.last_built}")

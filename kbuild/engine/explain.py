@@ -1,0 +1,55 @@
+"""Gathers what is known of one kernel, and changes nothing in its folder."""
+
+import json
+import os
+import tempfile
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kbuild.description import Description, DescriptionError, parse
+from kbuild.engine import sources
+from kbuild.engine.engine import Engine
+from kbuild.engine.report import Candidate
+from kbuild.engine.request import Request, Text
+from kbuild.errors import KbuildError
+from kbuild.settings import Settings
+from kbuild.store.folder import Folder, has_manifest
+from kbuild.store.manifest import Record
+
+
+class Explanation(NamedTuple):
+    description: Description
+    folder: str
+    stale: str  # why the kernel would be built again; empty if it is up to date
+    last_built: str  # why it was built the last time; empty if unknown
+    candidates: Sequence[Candidate]
+
+
+def explain(path: str, output: str | None, settings: Settings) -> Explanation:
+    """A kernel that is not up to date is built in a temporary folder, to learn of its candidates."""
+    try:
+        text = Text(sources.contents(path), path)
+        description = parse(text.data)
+    except DescriptionError as error:
+        raise KbuildError(f"{path}: {error}") from None
+    beside = os.path.dirname(path) or "."
+    output = output or (beside if has_manifest(beside) else "kernel_meta")
+    manifest = Folder(output).manifest
+    record = manifest.records.get(description.name)
+    recipe = manifest.recipes.get(record.recipe, {}) if record else {}
+    request = Request([text], output, json.loads(recipe.get("attrs", "{}")))
+    last_built, candidates = _story(record)
+    with Engine(settings._replace(target="cpu") if recipe.get("retarget") else settings) as engine:
+        (kernel,) = engine.build(request._replace(dry_run=True)).kernels
+        if not kernel.in_place or not candidates:
+            with tempfile.TemporaryDirectory(prefix="kbuild-") as trial:
+                candidates = engine.build(request._replace(output=trial)).kernels[0].candidates
+    return Explanation(description, output, kernel.reason, last_built, candidates)
+
+
+def _story(record: Record | None) -> tuple[str, Sequence[Candidate]]:
+    try:
+        reason, candidates = json.loads(record.story if record else "")
+        return reason, [Candidate(*fields) for fields in candidates]
+    except (ValueError, TypeError):
+        return "", []
