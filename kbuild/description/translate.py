@@ -31,7 +31,7 @@ class Translation:
         self.target_info = target_info
         self.builder = Builder()
         self.unsupported = ""
-        every = (*inputs, *(tensor for op in ops for tensor in op.outputs))
+        every = (*inputs, *(tensor for op in ops for tensor in (*op.inputs, *op.outputs) if tensor.value is None))
         self._least_extent = min((min(tensor.shape) for tensor in every), default=0)
         self.dynamic = self._least_extent < 0
         self.tensors: dict[str, Tensor] = {}

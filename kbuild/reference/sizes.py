@@ -29,11 +29,13 @@ def _candidates(description: Description) -> Iterator[tuple[int, ...]]:
     dimensions, inputs = unknown_dimensions(description), description.graph.inputs
     # What each dimension broadcasts against, counting axes from the last.
     ends = [len(inputs[dimension.group].shape) - dimension.axis for dimension in dimensions]
-    known = [max(x.shape[-end] for x in inputs if len(x.shape) >= end) for end in ends]
+    operands = [*inputs, *(x for op in description.graph.ops for x in op.inputs)]
+    known = [max(x.shape[-end] for x in operands if len(x.shape) >= end) for end in ends]
     for size in _ODD_SIZES:
         sizes = tuple(extent if extent > 1 else size + end for extent, end in zip(known, ends))
         yield sizes
         yield tuple(1 if dimension.group == 0 else n for dimension, n in zip(dimensions, sizes))
+        yield tuple(size + end for end in ends)
         yield (size,) * len(dimensions)
         yield (1,) * len(dimensions)
     yield tuple(

@@ -42,7 +42,16 @@ def _reduce(call: Call) -> Tensor:
     if call.flag("skip_mode", 3) and as_large:
         return x
     b, name, axes = call.b, call.op.name, _axes(call, x)
-    return b.reduce(name, _nan_only_first(b, name, b.cast(x, promote([x.dtype, call.dtype])), axes), axes)
+    return _reduced(call, name, _nan_only_first(b, name, b.cast(x, promote([x.dtype, call.dtype])), axes), axes)
+
+
+def _reduced(call: Call, name: str, x: Tensor, axes: list[int]) -> Tensor:
+    """Beside unknown extents, the declared shape does not tell which axes of 1 are dropped."""
+    result, rank = call.b.reduce(name, x, axes), len(x.shape)
+    if UNKNOWN not in (*result.shape, *call.shape) or len(call.shape) == rank:
+        return result
+    dropped = {axis % rank for axis in axes}
+    return call.b.reshape(result, tuple(n for axis, n in enumerate(result.shape) if axis not in dropped))
 
 
 @rule("SumExt")
@@ -62,7 +71,7 @@ def _mean(call: Call) -> Tensor:
 @rule("ReduceAll", "ReduceAny", "ElemAll", "ElemAny")
 def _all_or_any(call: Call) -> Tensor:
     x = call.b.cast(call.tensor(0), BOOL)
-    return call.b.reduce("ReduceMin" if call.op.name.endswith("All") else "ReduceMax", x, _axes(call, x))
+    return _reduced(call, "ReduceMin" if call.op.name.endswith("All") else "ReduceMax", x, _axes(call, x))
 
 
 def _position_of_extreme(call: Call, axis: int) -> tuple[Tensor, Tensor]:
