@@ -7,7 +7,7 @@ from typing import Any
 
 from kbuild.description.dtypes import BOOL, COMPLEX_OF, FLOAT32, PART_OF, DType, Number, convert, promote
 from kbuild.description.errors import InvalidOpError, UnsupportedOpError
-from kbuild.description.graph import COMPARISONS, FLOAT_TESTS, UNKNOWN, Op, Shape, Tensor, same_layout
+from kbuild.description.graph import ARITHMETIC, COMPARISONS, FLOAT_TESTS, UNKNOWN, Op, Shape, Tensor, same_layout
 
 MAX_TENSOR_BYTES = 1 << 48  # all that a process can address
 
@@ -75,7 +75,7 @@ class Builder:
     def apply(self, name: str, *operands: Operand) -> Tensor:
         """An elementwise primitive. Tensors are promoted to one type, which plain numbers take too."""
         inputs = self._unify(operands)
-        if inputs[0].dtype.kind == "c":
+        if inputs[0].dtype.kind == "c" or (inputs[0].dtype == BOOL and name in ARITHMETIC):
             raise UnsupportedOpError(f"is not defined on {inputs[0].dtype}")
         dtype = BOOL if name in COMPARISONS or name in FLOAT_TESTS else inputs[0].dtype
         return self.add(name, inputs, broadcast_shapes([tensor.shape for tensor in inputs]), dtype)

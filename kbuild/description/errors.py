@@ -1,10 +1,14 @@
 """What can be wrong with a description."""
 
+_LONGEST_CAUSE = 400
+
 
 class DescriptionError(Exception):
     """A description that no backend can build. `place` is such as `op_desc[3].input_desc[0]`, or empty."""
 
     def __init__(self, place: str, cause: str, kernel: str | None = None) -> None:
+        if len(cause) > _LONGEST_CAUSE:  # it quotes a name or a list, which can be of any length
+            cause = f"{cause[: _LONGEST_CAUSE // 2]}...{cause[-_LONGEST_CAUSE // 2 :]}"
         super().__init__(f"{place}: {cause}" if place else cause)
         self.place = place
         self.cause = cause

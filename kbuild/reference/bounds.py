@@ -20,8 +20,8 @@ class Tolerance(NamedTuple):
 
 # For a compiler that computes each op as the graph has it, and sums in blocks.
 BY_THE_GRAPH = Tolerance(arithmetic=0, functions=4, functions_at_zero=0, sums=32)
-# For one that may fuse and reorder arithmetic, keep more precision than it is asked for, and sum in any order.
-REARRANGED = Tolerance(arithmetic=4, functions=64, functions_at_zero=4, sums=2048)
+# For one that may fuse and reorder arithmetic, sum in any order, and have rough functions, as AKG has.
+REARRANGED = Tolerance(arithmetic=4, functions=4096, functions_at_zero=4, sums=2048)
 
 
 class Bounds(NamedTuple):

@@ -71,7 +71,8 @@ def _jumps(op: Op, operands: tuple[Bounds, ...]) -> Array | None:
         return np.asarray(first.holds_zero() & (last.low <= 0))
     if op.name == "Pow":
         at_pole, off_integers = first.holds_zero() & (last.low < 0), (first.low <= 0) & last.is_wide()
-        return np.asarray(at_pole | off_integers | (np.isnan(last.low) & first.is_wide()))
+        # NaN to the power 0 is 1, and so is 1 to the power NaN.
+        return np.asarray(at_pole | off_integers | (np.isnan(first.low + last.low) & _any_wide(operands)))
     return None
 
 

@@ -1,5 +1,6 @@
 """Buffers in which a kernel cannot stray unnoticed."""
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -21,7 +22,10 @@ class GuardedBuffer:
         """The data ends `gap` bytes before the second page."""
         page = mmap.PAGESIZE
         usable = -(-(size + gap) // page) * page
-        whole = np.frombuffer(mmap.mmap(-1, usable + 2 * page, flags=mmap.MAP_PRIVATE), np.uint8)
+        mapping = mmap.mmap(-1, usable + 2 * page, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):  # not every kernel has huge pages
+            mapping.madvise(mmap.MADV_HUGEPAGE)  # page faults would cost more than the rest of a trial
+        whole = np.frombuffer(mapping, np.uint8)
         for guard in (0, page + usable):
             if _libc.mprotect(ctypes.c_void_p(whole.ctypes.data + guard), ctypes.c_size_t(page), 0):
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

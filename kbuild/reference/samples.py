@@ -5,12 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from kbuild.description import Graph, Op, Tensor
+from kbuild.description.dtypes import DType
 from kbuild.description.graph import COMPARISONS, ROUNDING
 from kbuild.reference.arrays import Array, numpy_type
 from kbuild.reference.structured import MOVES
 
 # A long input repeats a random block. Its length is prime, so no stride of a loop lines up with it.
 _PERIOD = 16381
+_KEPT = 64
 
 
 class _Domain(NamedTuple):
@@ -22,6 +24,7 @@ class _Domain(NamedTuple):
 
 _ANY = _Domain(0, -2, 2)
 _TIES = _Domain(1, -3, 3, step=0.5)
+_DIVISOR = _Domain(1, -2, 2)  # ties would make it 0
 _POSITIVE = _Domain(2, 0.1, 0.9)
 _ABOVE_ONE = _Domain(3, 1.1, 2)
 _SMALL = _Domain(4, 0.1, 0.45)
@@ -38,10 +41,22 @@ _PASSING = frozenset({
 })  # fmt: skip
 
 
-def sample_inputs(graph: Graph, seed: int = 0) -> list[Array]:
-    """Seeds 2n and 2n + 1 give opposite booleans, so that a pair takes both sides of a single flag."""
-    domains = _domains(graph)
-    return [_sample(x, domains.get(x.id, _ANY), seed, position) for position, x in enumerate(graph.inputs)]
+def sample_inputs(graph: Graph, seed: int = 0, stray: bool = True, sparse: bool = False) -> list[Array]:
+    """Seeds 2n and 2n + 1 give opposite booleans, so that a pair takes both sides of a single flag.
+
+    With `stray`, a few indices are out of range and a few integer divisors are 0. With `sparse`, long floats are
+    mostly 0, so that each of the other elements still stands out in a long sum.
+    """
+    domains, inputs = _domains(graph), []
+    for position, tensor in enumerate(graph.inputs):
+        domain = domains.get(tensor.id, _ANY)
+        random = np.random.default_rng([seed // 2 if tensor.dtype.kind == "b" else seed, position])
+        block = _block(random, min(tensor.size, _PERIOD), tensor.dtype, domain, stray)
+        x = np.resize(block ^ bool(seed % 2) if tensor.dtype.kind == "b" else block, tensor.shape)
+        if sparse and tensor.dtype.kind == "f" and tensor.size > 4 * _KEPT and domain in (_ANY, _TIES):
+            _thin_out(random, x.reshape(-1))
+        inputs.append(x)
+    return inputs
 
 
 def _domains(graph: Graph) -> dict[int, _Domain]:
@@ -63,8 +78,7 @@ def _domains(graph: Graph) -> dict[int, _Domain]:
 
 
 def _index(extent: float) -> _Domain:
-    """A few fall outside, on either side."""
-    return _Domain(_INDEX_URGENCY, -extent / 64, extent * 65 / 64)
+    return _Domain(_INDEX_URGENCY, 0, extent)
 
 
 def _own_wishes(op: Op) -> list[tuple[Tensor, _Domain]]:
@@ -75,8 +89,8 @@ def _own_wishes(op: Op) -> list[tuple[Tensor, _Domain]]:
         return [(first, _FIRST_OPERAND[op.name])]
     if op.name in ("Gather", "ScatterAdd"):
         return [(op.inputs[1], _index(first.shape[op.attrs.get("axis", 0)]))]
-    if op.name == "Less" and first.dtype.is_integer and last.value:
-        return [(first, _index(min(max(2, last.value[0]), 2**31)))]  # as in the check of a coordinate
+    if op.name == "Less" and first.dtype.is_integer and last.value and 0 < last.value[0] < 2**31:
+        return [(first, _index(last.value[0]))]  # as in the check of a coordinate
     if op.name in COMPARISONS or (op.name == "Cast" and op.output.dtype.kind != "f"):
         return [(x, _TIES) for x in op.inputs]
     if op.name == "Pow" and not (last.value and all(float(value).is_integer() for value in last.value)):
@@ -84,8 +98,8 @@ def _own_wishes(op: Op) -> list[tuple[Tensor, _Domain]]:
     if op.name in ("ReduceProd", "CumProd"):
         spread = min(0.5, 16 * op.output.size / max(1, first.size)) if op.name == "ReduceProd" else 0.05
         return [(first, _Domain(5, 1 - spread, 1 + spread))]
-    if op.name in ("Div", "FloorDiv", "Mod", "FloorMod") and last.dtype.kind == "f":
-        return [(last, _Domain(1, -2, 2))]  # without ties, so never 0
+    if op.name in ("Div", "FloorDiv", "Mod", "FloorMod"):
+        return [(last, _DIVISOR)]
     return []
 
 
@@ -100,27 +114,36 @@ def _passed_on(op: Op, domain: _Domain) -> list[tuple[Tensor, _Domain]]:
     return [(x, domain) for x in op.inputs] if passes else []
 
 
-def _sample(tensor: Tensor, domain: _Domain, seed: int, position: int) -> Array:
-    dtype, count = tensor.dtype, min(tensor.size, _PERIOD)
-    random = np.random.default_rng([seed // 2 if dtype.kind == "b" else seed, position])
+def _block(random: np.random.Generator, count: int, dtype: DType, domain: _Domain, stray: bool) -> Array:
     block: Array
     if dtype.kind == "b":
-        block = (random.random(count) < 0.5) ^ bool(seed % 2)
+        block = random.random(count) < 0.5
     elif dtype.is_integer:
-        low, high = _integer_range(domain)
+        low, high = _integer_range(domain, stray)
         block = np.floor(random.uniform(max(low, dtype.least), min(high, dtype.greatest), count))
+        if domain == _DIVISOR and not stray:
+            block[block == 0] = 1
     elif dtype.kind == "c":
         block = random.uniform(domain.low, domain.high, 2 * count).view(np.complex128)
     else:
         block = random.uniform(domain.low, domain.high, count)
         if domain.step:
             block = np.where(random.random(count) < 0.5, np.rint(block / domain.step) * domain.step, block)
-    return np.resize(block.astype(numpy_type(dtype)), tensor.shape)
+    return block.astype(numpy_type(dtype))
 
 
-def _integer_range(domain: _Domain) -> tuple[float, float]:
+def _integer_range(domain: _Domain, stray: bool) -> tuple[float, float]:
     if domain.urgency == _INDEX_URGENCY:
-        return domain.low, domain.high
+        margin = domain.high / 64 if stray else 0
+        return -margin, domain.high + margin
     if domain == _ANY:
         return -100, 100
-    return (1, 8) if domain.low > 0 else (-3, 4)
+    return (1, 8) if domain.low > 0 else (-7, 8)
+
+
+def _thin_out(random: np.random.Generator, flat: Array) -> None:
+    """Keeps both ends, where loops go wrong, and a few elements between; none of them small."""
+    places = np.r_[:_KEPT, -_KEPT:0, random.integers(flat.size, size=2 * _KEPT)]
+    kept = flat[places]
+    flat[:] = 0
+    flat[places] = np.where(np.abs(kept) < 1, 1.5, kept)

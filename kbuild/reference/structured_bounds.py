@@ -63,17 +63,21 @@ def _middle(x: Bounds) -> Array:
     return x.low if x.low is x.high else x.low / np.float64(2) + x.high / np.float64(2)
 
 
+def term_count(op: Op) -> int:
+    """How many elements or products the op adds or multiplies into one result, whatever its operands' values."""
+    if op.name in ("ReduceSum", "ReduceProd"):
+        return math.prod(op.inputs[0].shape[axis] for axis in op.attrs["axes"])
+    if op.name in ("CumSum", "CumProd", "MatMul"):
+        return op.inputs[0].shape[int(op.attrs.get("axis", -1))]
+    return math.prod(op.inputs[1].shape[:3]) if op.name == "Conv2D" else 0
+
+
 def _terms(op: Op, operands: tuple[Bounds, ...]) -> Array:
-    """The most roundings that lie between an operand's element and the result."""
-    shape = op.inputs[0].shape
-    if op.name == "ScatterAdd":
-        rows, indices = np.ones((shape[0], 1)), operands[1].low
-        return STRUCTURED[op.name](op, rows, indices, np.ones((len(indices), 1)))
-    if op.name == "MatMul":
-        return np.array(shape[-1] + 1)
-    if op.name == "Conv2D":
-        return np.array(math.prod(op.inputs[1].shape[:3]) + 1)
-    return np.array(math.prod(shape[axis] for axis in op.attrs.get("axes", [op.attrs.get("axis")])))
+    """The most roundings, of half an ulp each, that lie between an operand's element and the result."""
+    if op.name != "ScatterAdd":
+        return np.array(term_count(op) + 1)
+    rows, indices = np.ones((op.output.shape[0], 1)), operands[1].low
+    return STRUCTURED[op.name](op, rows, indices, np.ones((len(indices), 1)))
 
 
 def _leaves_range(op: Op, operands: tuple[Bounds, ...]) -> Array | None:

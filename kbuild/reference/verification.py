@@ -13,9 +13,11 @@ from kbuild.reference.evaluation import last_uses
 from kbuild.reference.kernel import ContractError, Kernel, run
 from kbuild.reference.samples import sample_inputs
 from kbuild.reference.sizes import sample_graphs
+from kbuild.reference.structured_bounds import term_count
 
 MEMORY_LIMIT = 8 << 30
 _SMALL_BYTES = 32 << 20  # below this, a second trial costs next to nothing
+_LONG_SUM = 4096  # with more terms, one of them may be lost in the tolerance
 _ELF_MACHINES = {b"\x3e\x00": "x86_64", b"\xb7\x00": "aarch64"}
 
 
@@ -28,7 +30,9 @@ def verify(description: Description, files: Mapping[str, bytes], memory_limit: i
     """`files` are a kernel's, by suffix. A kernel that overruns a buffer kills the process: call this in a worker."""
     metadata = json.loads(files[".json"])
     target = metadata["target"] if isinstance(metadata.get("target"), dict) else {}
-    if ".so" not in files or not (target or "cpu" in (description.process, metadata.get("process"))):
+    # A description for a device may have been built for the CPU instead.
+    retargeted = target or f"{description.name}_kernel\0".encode() in files.get(".so", b"")
+    if ".so" not in files or not (description.process == "cpu" or retargeted):
         return Verdict("not verified", "it is not a CPU kernel")
     if obstacle := _host_lacks(files[".so"], target):
         return Verdict("not verified", obstacle)
@@ -88,9 +92,15 @@ def memory_needed(graph: Graph) -> int:
 
 
 def _try(kernel: Kernel, graph: Graph, tolerance: Tolerance) -> Verdict:
-    trials = [_trial(kernel, graph, sample_inputs(graph), tolerance, threads=3, misalign=True)]
+    def trial(seed: int, threads: int, misalign: bool, sparse: bool = False) -> list[Finding]:
+        inputs = sample_inputs(graph, seed, stray=tolerance == BY_THE_GRAPH, sparse=sparse)
+        return _trial(kernel, graph, inputs, tolerance, threads, misalign)
+
+    trials = [trial(seed=0, threads=3, misalign=True)]
     if memory_needed(graph) < _SMALL_BYTES:
-        trials.append(_trial(kernel, graph, sample_inputs(graph, 1), tolerance, threads=1, misalign=False))
+        trials.append(trial(seed=1, threads=1, misalign=False))
+    if any(term_count(op) > _LONG_SUM and op.output.dtype.kind == "f" for op in graph.ops):
+        trials.append(trial(seed=2, threads=2, misalign=False, sparse=True))
     return _verdict(trials)
 
 

@@ -67,7 +67,7 @@ def test_an_overrun_or_a_guess_at_alignment_kills_the_process(tmp_path, stray):
     assert subprocess.run([sys.executable, "-c", program], input=job).returncode == -signal.SIGSEGV
 
 
-@pytest.mark.parametrize("count", [100, 50_000])
+@pytest.mark.parametrize("count", [100, 3_000_000])
 @pytest.mark.parametrize(("skipped", "status"), [("0", "verified"), ("i == N - 1", "wrong"), ("i == 0", "wrong")])
 def test_a_sum_that_misses_one_element_is_caught(tmp_path, count, skipped, status):
     body = f"double s = 0; for (int i = 0; i < N; i++) if (!({skipped})) s += x[i] * x[i]; *y = s;"
@@ -126,6 +126,18 @@ def test_comparisons_meet_ties(tmp_path, result, status):
     assert verify(description, files).status == status
 
 
+def test_a_description_for_a_device_may_have_been_built_for_the_cpu(tmp_path):
+    assert verify(scaled(process="cuda"), c_kernel(tmp_path, XY, SCALE, target=None)).status == "verified"
+
+
+def test_only_the_native_compiler_is_given_a_divisor_of_zero(tmp_path):
+    s = Sketch()
+    description = s.parse(s.op("RealDiv", s.input([500], "int32"), s.input([500], "int32")))
+    arguments, body = "int *a, int *b, int *y", "for (int i = 0; i < 500; i++) y[i] = b[i] ? a[i] / b[i] : 5;"
+    assert verify(description, c_kernel(tmp_path, arguments, body)).status == "wrong"
+    assert verify(description, c_kernel(tmp_path, arguments, body, target=None)).status == "verified"
+
+
 def test_a_missing_symbol_is_wrong(tmp_path):
     verdict = verify(scaled(), c_kernel(tmp_path, XY, SCALE, name="other"))
     assert verdict == ("wrong", "the kernel does not export Fused_test_kernel")
@@ -137,7 +149,7 @@ def test_what_cannot_be_run_is_not_verified_and_says_why(tmp_path):
     exotic = {"arch": os.uname().machine, "features": ["made-up"]}
     s = Sketch()
     verdicts = {
-        "not a CPU kernel": verify(scaled(process="aicore"), c_kernel(tmp_path, XY, SCALE, target=None)),
+        "not a CPU kernel": verify(scaled(process="aicore"), c_kernel(tmp_path, XY, SCALE, name="other", target=None)),
         f"built for {other}": verify(scaled(), c_kernel(tmp_path, XY, SCALE, target={"arch": other})),
         "lacks made-up": verify(scaled(), c_kernel(tmp_path, XY, SCALE, target=exotic)),
         "unknown op": verify(s.parse(s.op("Custom", s.input([4]))), files),

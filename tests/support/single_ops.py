@@ -1,5 +1,6 @@
 """One op on given arrays: by kbuild's rules and reference, and by unfused MindSpore."""
 
+import json
 import pickle
 import subprocess
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kbuild.description import parse
 from kbuild.reference import evaluate
 from tests.support.describe import Sketch
 
@@ -22,8 +24,8 @@ def single(name, *operands, written=(), **attrs):
     return Single(name, operands, attrs, written)
 
 
-def by_kbuild(op, declared, layouts=()):
-    """The outputs, declared like the arrays in `declared`, then the written operands. `layouts` follow that order."""
+def described(op, declared, layouts=()):
+    """`declared` holds arrays like the outputs and then the written operands; `layouts` are for inputs and outputs."""
     s = Sketch()
     layout = iter([*layouts, *["DefaultFormat"] * (len(op.operands) + len(declared))])
     tensors = [
@@ -31,7 +33,12 @@ def by_kbuild(op, declared, layouts=()):
         for x in op.operands
     ]
     outputs = [(x.shape, x.dtype.name, next(layout)) for x in declared[: len(declared) - len(op.written)]]
-    description = s.parse(*s.op_with_outputs(op.name, tensors, outputs, **op.attrs))
+    return s.document(*s.op_with_outputs(op.name, tensors, outputs, **op.attrs))
+
+
+def by_kbuild(op, declared, layouts=()):
+    """The outputs, then the written operands."""
+    description = parse(json.dumps(described(op, declared, layouts)).encode())
     assert description.graph, description.unsupported
     results = evaluate(description.graph, [x for x in op.operands if isinstance(x, np.ndarray)])
     assert sorted(results.written) == list(op.written)
