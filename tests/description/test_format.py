@@ -135,11 +135,11 @@ def test_constants_round_as_their_type_does(dtype):
         assert list(constant.value) == np.array(values).astype(dtype).astype(float).tolist()
 
 
-@pytest.mark.parametrize("shape", [[-1, 4], [-2]])
-def test_an_unknown_dimension_is_no_error(shape):
+@pytest.mark.parametrize(("shape", "has_graph"), [([-1, 4], True), ([-2], False)])
+def test_an_unknown_dimension_is_no_error(shape, has_graph):
     s = Sketch()
     description = s.parse(s.op("Neg", s.input(shape)))
-    assert (description.dynamic, description.graph) == (True, None)
+    assert (description.dynamic, description.graph is not None) == (True, has_graph)
 
 
 def test_an_unknown_op_is_no_error_and_its_place_is_told():

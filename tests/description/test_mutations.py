@@ -40,7 +40,7 @@ def break_meaning(document, chance):
     (op,) = document["op_desc"]
     tensors = [owner for owner, key in slots(document) if key == "tensor_name"]
     chosen = chance.choice(tensors)
-    shape = [chance.choice([0, 1, 2, 4, 6]) for _ in range(chance.randrange(6))]
+    shape = [chance.choice([0, 1, 1, 2, 4, 4, 6, 6, -1]) for _ in range(chance.randrange(6))]
     numbers = chance.choice(
         [chance.choice(ODD_VALUES[:13]), [chance.randint(-3, 4) for _ in range(chance.randrange(5))]]
     )
@@ -103,10 +103,10 @@ def test_a_graph_that_is_accepted_is_well_formed():
     accepted = 0
     for document in mutants(break_meaning, 8000):
         try:
-            graph = parse(json.dumps(document).encode()).graph
+            description = parse(json.dumps(document).encode())
         except DescriptionError:
             continue
-        if graph and all(op.output.size < 10**6 for op in graph.ops):
+        if (graph := description.graph) and not description.dynamic and all(op.output.size < 10**6 for op in graph.ops):
             walk(graph, sample_inputs(graph), lambda x: x, checked_step)
             for declared, source in graph.outputs:
                 assert source is None or (source.size, source.dtype) == (declared.size, declared.dtype)
