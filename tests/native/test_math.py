@@ -1,3 +1,5 @@
+import contextlib
+import ctypes
 import functools
 import math
 import subprocess
@@ -59,7 +61,10 @@ def test_every_primitive_has_a_function():
 @every_function
 def test_errors_on_the_whole_domain(name, element, cpu):
     operands, true = hard_case(name, element)
-    assert_within(ULP_LIMITS[name], kernel(name, element, cpu)(*operands), operands, true)
+    results = kernel(name, element, cpu)(*operands)
+    assert_within(ULP_LIMITS[name], results, operands, true)
+    if cpu != HOST and cpu.has_fma == HOST.has_fma:
+        np.testing.assert_array_equal(bits(results), bits(kernel(name, element)(*operands)))
 
 
 @both_types
@@ -112,6 +117,40 @@ def test_the_longest_divisions_end_and_are_exact(element, cpu):
     x = info.max * random.uniform(0.01, 1, 2000).astype(dtype)
     y = info.smallest_subnormal * np.rint(2 ** random.uniform(0, info.nmant + 3, 2000)).astype(dtype)
     np.testing.assert_array_equal(kernel("Mod", element, cpu)(x, y), np.fmod(x, y))
+
+
+@contextlib.contextmanager
+def mxcsr_with(flags):
+    libm, saved = ctypes.CDLL("libm.so.6"), (ctypes.c_uint32 * 8)()  # fenv_t, whose last word is MXCSR
+    libm.fegetenv(saved)
+    libm.fesetenv((ctypes.c_uint32 * 8)(*saved[:7], saved[7] | flags))
+    try:
+        yield
+    finally:
+        libm.fesetenv(saved)
+
+
+@pytest.mark.skipif(HOST.arch != "x86_64", reason="sets an x86 register")
+@pytest.mark.parametrize("flags", [0x8000, 0x8040], ids=["results", "results and operands"])
+@pytest.mark.parametrize("target", ["host", "x86-64-v2"])
+@both_types
+def test_flushing_subnormals_hangs_nothing_and_spoils_only_tiny_numbers(element, target, flags):
+    info = np.finfo(DTYPES[element])
+    for name in FUNCTIONS:
+        operands, true = hard_case(name, element)
+        run = kernel(name, element, CPUS[target])
+        with mxcsr_with(flags):
+            results = run(*operands)
+        tiny = np.any([abs(x) < info.tiny / info.eps**2 for x in (*operands, true.nearest)], axis=0)
+        assert errors(results, true)[~tiny].max() <= ULP_LIMITS[name], name
+
+
+@both_types
+@every_function
+def test_constant_operands(name, element):
+    operands = [np.array([value], DTYPES[element]) for value in (1.75 if name == "Acosh" else 0.75, 0.5)[: arity(name)]]
+    text = loop_text(lambda x: FUNCTIONS[name](*(x.like(float(each[0])) for each in operands)), 1, element, HOST, 4)
+    assert_within(ULP_LIMITS[name], Kernel(text, HOST)(*operands), operands, truth(name, operands))
 
 
 def test_the_measure_of_error_sees_each_kind_of_mistake():

@@ -93,7 +93,8 @@ def remainder(x: Value, y: Value) -> Value:
             larger = multiple * 2.0 ** (format_of(x).bias - 1)
             multiple = (larger <= size).select(larger, multiple)
         rest = _less_multiple(rest, multiple)
-        return [rest], (magnitude(rest) >= divisor).any()
+        left = magnitude(rest)
+        return [rest], ((left >= divisor) & (left < size)).any()  # a thread that flushes subnormals may get no further
 
     (rest,) = x.code.repeat([dividend], step)
     return (dividend < divisor).select(x, with_sign_of((rest < 0).select(rest + divisor, rest), x))
