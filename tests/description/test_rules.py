@@ -1,9 +1,13 @@
 """The compiler and the reference share the rules, so only these tests would notice a wrong one."""
 
+import re
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import pytest
 
+from kbuild.description import parse
 from kbuild.description.rules import RULES
 from tests.description.cases import CASES, convolve, floats
 from tests.support.describe import Sketch
@@ -108,3 +112,9 @@ def test_an_index_out_of_range_reads_zero_and_writes_nothing():
     for op, values in cases:
         expected = np.array(values, np.float32)
         assert_close(*by_kbuild(op, [expected]), expected)
+
+
+def test_the_manual_lists_every_op_and_its_example_is_sound():
+    manual = (Path(__file__).parents[2] / "docs/descriptions.md").read_text()
+    assert set(RULES) <= set(re.findall(r"`(\w+)`", manual))
+    assert parse(manual.split("```json")[1].split("```")[0].encode()).graph
