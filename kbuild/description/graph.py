@@ -41,7 +41,7 @@ TRANSCENDENTAL = frozenset({
 })  # fmt: skip
 ROUNDING = frozenset({"Floor", "Ceil", "Trunc", "Round"})
 FLOAT_TESTS = frozenset({"IsNan", "IsInf", "IsFinite"})
-# Defined on floats and integers. `Div` truncates integers.
+# On floats and integers. `Div` truncates integers. `FloorMod` sees only integers, and `FloorDiv` no 16-bit float.
 ARITHMETIC = frozenset({
     "Add", "Sub", "Mul", "Div", "FloorDiv", "Mod", "FloorMod", "Pow", "Maximum", "Minimum", "Abs", "Neg", "Sign",
 })  # fmt: skip

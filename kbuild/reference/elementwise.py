@@ -21,11 +21,6 @@ def _floor_divide(a: Array, b: Array) -> Array:
     return np.asarray(np.floor(a / b) if a.dtype.kind == "f" else a // b)
 
 
-def _floor_modulo(a: Array, b: Array) -> Array:
-    rest = np.fmod(a, b)
-    return np.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
-
-
 def _power(base: Array, exponent: Array) -> Array:
     if base.dtype.kind == "f":
         return np.asarray(np.power(base, exponent))
@@ -50,7 +45,7 @@ def _complex(real: Array, imaginary: Array) -> Array:
 
 _FUNCTIONS: dict[str, Function] = {
     "Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": _divide, "FloorDiv": _floor_divide,
-    "Mod": np.fmod, "FloorMod": _floor_modulo, "Pow": _power, "Sqrt": np.sqrt,
+    "Mod": np.fmod, "FloorMod": np.mod, "Pow": _power, "Sqrt": np.sqrt,
     "Maximum": _first_if(np.greater), "Minimum": _first_if(np.less),
     "Abs": np.abs, "Neg": np.negative, "Sign": np.sign,
     "Floor": np.floor, "Ceil": np.ceil, "Trunc": np.trunc, "Round": np.rint,
@@ -66,7 +61,7 @@ _FUNCTIONS: dict[str, Function] = {
     "Asinh": np.arcsinh, "Acosh": np.arccosh, "Atanh": np.arctanh,
 }  # fmt: skip
 # The result of any other is one of its operands' values, or fits the type for another reason.
-_MAY_ROUND = frozenset({"Add", "Sub", "Mul", "Div", "FloorDiv", "FloorMod", "Pow", "Sqrt", *TRANSCENDENTAL})
+_MAY_ROUND = frozenset({"Add", "Sub", "Mul", "Div", "Pow", "Sqrt", *TRANSCENDENTAL})
 
 
 def is_approximated(op: Op) -> bool:

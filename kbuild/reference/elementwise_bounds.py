@@ -62,7 +62,7 @@ def _jumps(op: Op, operands: tuple[Bounds, ...]) -> Array | None:
         return _any_wide(operands) if op.name != "Cast" else _leaves_range(op, first)
     if op.name in ("Div", "FloorDiv") and last.low is not last.high:
         return last.holds_zero()
-    if op.name in ("Mod", "FloorMod"):
+    if op.name == "Mod":
         falls = unrounded(op, first.low, last.low) > unrounded(op, first.high, last.low)
         return np.asarray(last.is_wide() | falls | (first.high - first.low > np.abs(last.low) / 2))
     if op.name == "Tan":

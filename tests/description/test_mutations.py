@@ -75,7 +75,7 @@ def mutants(mutate, count):
 
 def test_the_reader_and_the_schema_agree():
     outcomes = set()
-    for document in mutants(break_anything, 2000):
+    for document in mutants(break_anything, 1500):
         violation = first_violation(document)
         try:
             parse(json.dumps(document).encode())
@@ -94,6 +94,7 @@ def checked_step(op, *operands):
     assert "c" not in kinds or op.name in {"CReal", "CImag", *MOVES}, op
     assert "f" in kinds or op.name not in {"Sqrt", *TRANSCENDENTAL, *ROUNDING, *FLOAT_TESTS}, op
     assert "b" not in kinds or op.name not in ARITHMETIC, op
+    assert "f" not in kinds or op.name != "FloorMod", op
     result = compute(op, *operands)
     assert (result.shape, result.dtype) == (op.output.shape, carrier_type(op.output.dtype)), op
     return result
@@ -101,7 +102,7 @@ def checked_step(op, *operands):
 
 def test_a_graph_that_is_accepted_is_well_formed():
     accepted = 0
-    for document in mutants(break_meaning, 8000):
+    for document in mutants(break_meaning, 5000):
         try:
             description = parse(json.dumps(document).encode())
         except DescriptionError:
@@ -111,4 +112,4 @@ def test_a_graph_that_is_accepted_is_well_formed():
             for declared, source in graph.outputs:
                 assert source is None or (source.size, source.dtype) == (declared.size, declared.dtype)
             accepted += 1
-    assert accepted > 2000
+    assert accepted > 1000

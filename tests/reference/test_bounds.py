@@ -23,7 +23,8 @@ from kbuild.reference.structured_bounds import term_count
 
 SIDE = 12
 UNARY = sorted({"Sqrt", "Abs", "Neg", "Sign", *TRANSCENDENTAL, *ROUNDING} - {"Atan2"})
-BINARY = sorted({"Atan2", *ARITHMETIC} - set(UNARY))
+ON_INTEGERS = sorted(ARITHMETIC - set(UNARY))
+BINARY = sorted({"Atan2", *ON_INTEGERS} - {"FloorMod", "FloorDiv"})
 EDGES = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1, -1, 2, 0.5, np.pi / 2, np.pi, 1e-40, 88.7228, 2**31, 3e38, -3e38]
 
 
@@ -50,9 +51,10 @@ def random_graph(random):
         lambda x, y: b.select(b.apply(pick(sorted(COMPARISONS)), x, y), pick(pool), pick(pool)),
         lambda x, y: b.apply(pick(["And", "Or", "Xor"]), b.apply(pick(sorted(FLOAT_TESTS)), x), b.cast(y, BOOL)),
         lambda x, y: b.cast(x, pick([INT8, INT32, UINT64, FLOAT16, FLOAT64])),
-        lambda x, y: b.apply(pick([name for name in BINARY if name != "Atan2"]), b.cast(x, INT32), b.cast(y, INT32)),
+        lambda x, y: b.apply(pick(ON_INTEGERS), b.cast(x, INT32), b.cast(y, INT32)),
         lambda x, y: b.reduce(pick(sorted(REDUCTIONS)), pick([x, b.cast(x, INT8)]), [1]),
         lambda x, y: b.scan(pick(["CumSum", "CumProd"]), x, 0, pick([False, True]), pick([False, True])),
+        lambda x, y: b.apply("FloorDiv", b.widen(x), y),
         lambda x, y: b.matmul(x, y),
         lambda x, y: b.gather(x, row_of(y), pick([0, 1])),
         lambda x, y: b.scatter_add(x, row_of(y), pick(pool)),
