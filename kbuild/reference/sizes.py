@@ -30,6 +30,7 @@ def _candidates(description: Description) -> Iterator[tuple[int, ...]]:
     # What each dimension broadcasts against, counting axes from the last.
     ends = [len(inputs[dimension.group].shape) - dimension.axis for dimension in dimensions]
     operands = [*inputs, *(x for op in description.graph.ops for x in op.inputs)]
+    operands += [output.declared for output in description.graph.outputs]
     known = [max(x.shape[-end] for x in operands if len(x.shape) >= end) for end in ends]
     for size in _ODD_SIZES:
         sizes = tuple(extent if extent > 1 else size + end for extent, end in zip(known, ends))
