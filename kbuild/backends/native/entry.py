@@ -90,8 +90,7 @@ def _follow_plan(
         row = code.offset(plan, number + 1, "[2 x i64]")
         function = code.offset(plan, code.load(row, "i64"), "i8")
         serial = code.load(code.offset(row, 1, "i64"), "i64").equals(0)
-        code.only_if(serial, lambda: code.invoke(function.name, [arguments, scratch]))
-        code.only_if(~serial, lambda: launch(function, shared))
+        code.only_if(serial, lambda: code.invoke(function.name, [arguments, scratch]), lambda: launch(function, shared))
 
     count(code, 0, code.load(code.offset(plan, 1, "i64"), "i64"), 1, step)
     code.only_if(large, lambda: release(block, size))

@@ -104,9 +104,23 @@ class Evaluator:
         value = self._value(term)
         return value if value.lanes == width else self._once((term, width), term.dims, lambda: value.splat(width))
 
-    def store(self, buffer: Buffer, access: Access, value: Value) -> None:
+    def index(self, dim: int) -> Index:
+        return self._scope_of(1 << dim).indices[dim]
+
+    def load(self, buffer: Buffer, access: Access, width: int) -> Value:
+        stride, used = (access.strides[self.lanes.dim], self.lanes.used) if width > 1 else (1, 1)
+        element = formats.stored_element(buffer.dtype)
+        return formats.from_stored(
+            vectors.load(self.address(buffer, access), element, stride, used, width), buffer.dtype
+        )
+
+    def store(self, buffer: Buffer, access: Access, value: Value, streamed: bool = False) -> None:
         stride, used = (access.strides[self.lanes.dim], self.lanes.used) if value.lanes > 1 else (1, 1)
-        vectors.store(self.address(buffer, access), formats.to_stored(value), stride, used)
+        address, value = self.address(buffer, access), formats.to_stored(value)
+        if streamed and used == value.lanes and used * buffer.dtype.size >= 16:
+            vectors.stream(address, value)
+        else:
+            vectors.store(address, value, stride, used)
 
     def _value(self, term: Term) -> Value:
         return self._once(term, term.dims, lambda: self._compute(term))
@@ -120,15 +134,15 @@ class Evaluator:
             return operations.apply(term.detail, operands, last.dtype, term.dtype, known)
         if term.kind == nodes.CONSTANT:
             return formats.constant(self.code, term.detail, term.dtype)
-        stride, element = term.access.strides[lanes.dim], formats.stored_element(term.dtype)
+        stride = term.access.strides[lanes.dim]
         if term.kind == nodes.IOTA:
             first = as_value(self.code, plus(self._position(term.access.strides), term.access.offset))
-            return vectors.ramp(first, stride, element, lanes.width)
+            return vectors.ramp(first, stride, formats.stored_element(term.dtype), lanes.width)
         assert term.buffer
-        pointer = self.address(term.buffer, term.access)
         if term.kind == nodes.LOOKUP:
-            return formats.from_stored(self._look_up(term, pointer, stride, lanes), term.dtype)
-        return formats.from_stored(vectors.load(pointer, element, stride, lanes.used, lanes.width), term.dtype)
+            found = self._look_up(term, self.address(term.buffer, term.access), stride, lanes)
+            return formats.from_stored(found, term.dtype)
+        return self.load(term.buffer, term.access, lanes.width)
 
     def _look_up(self, term: Term, base: Value, stride: int, lanes: Lanes) -> Value:
         """An index out of range reads index 0 instead, and gives 0."""

@@ -296,8 +296,19 @@ class Code:
         outer.append(f"br {again}, label %{name}, label %{name}.done\n{name}.done:")
         return list(following)
 
-    def only_if(self, condition: Value, body: Callable[[], object]) -> None:
-        self.when(condition, lambda: (body(), ())[1], ())
+    def only_if(
+        self, condition: Value, body: Callable[[], object], otherwise: Callable[[], object] | None = None
+    ) -> None:
+        name = self.fresh("if")
+        outer = self.lines
+        branches: Lines = []
+        for label, emit in ((f"{name}.then", body), (f"{name}.else", otherwise)):
+            self.lines = [f"{label}:"]
+            if emit:
+                emit()
+            branches.append([self.lines, f"br label %{name}.done"])
+        self.lines = outer
+        outer += [f"br {condition}, label %{name}.then, label %{name}.else", *branches, f"{name}.done:"]
 
     def when(self, condition: Value, body: Callable[[], Sequence[Value]], otherwise: Sequence[Value]) -> list[Value]:
         """Runs `body` if a scalar condition holds. Gives its values, or else `otherwise`."""

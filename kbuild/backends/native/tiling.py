@@ -7,12 +7,14 @@ from typing import NamedTuple
 from kbuild.backends.native import formats, operations
 from kbuild.backends.native.evaluator import Evaluator, Lanes
 from kbuild.backends.native.frame import Frame, Task
-from kbuild.backends.native.indexing import Index, count, digits, least, plus, power_of_two_above, times
+from kbuild.backends.native.indexing import Index, as_value, count, digits, least, plus, power_of_two_above, times
 from kbuild.backends.native.ir import Value
+from kbuild.backends.native.layout import Access
 from kbuild.backends.native.nest import Nest, Store
 from kbuild.description.dtypes import FLOAT32
 
-_LONGEST_FLOAT_CHAIN = 64  # a longer sum of float32 is kept in float64
+LONGEST_FLOAT_CHAIN = 64  # a longer sum of float32 is kept in float64
+_UNROLLED_WEIGHT = 48
 
 Step = Callable[[list[Value]], list[Value]]
 
@@ -21,10 +23,13 @@ class Tiling(NamedTuple):
     # The blocks that threads share out: a dimension and its tile's extent, outermost first.
     # A reduced dimension here makes a partial result for each tile, along one more dimension of the nest's stores.
     grid: Sequence[tuple[int, int]]
-    # The loops in a block, outermost first: every dimension whose tile is not 1, the kept ones before the reduced.
+    # The loops in a block, outermost first: every dimension whose tile is not 1. Reduced ones come last and total in
+    # registers, but for one that may come before a kept one and totals in memory.
     loops: Sequence[int]
     vector: int  # the dimension that vectors run along; its tile is a multiple of `width`
     width: int
+    aligned: Store | None = None  # vectors are shifted so that this store's do not straddle cache lines
+    streamed: Sequence[Store] = ()  # these stores bypass the cache
 
 
 class _Span(NamedTuple):
@@ -36,12 +41,17 @@ class _Span(NamedTuple):
 
 
 class TiledLoops:
+    unrolls = True
+
     def __init__(self, nest: Nest, tiling: Tiling) -> None:
         self.nest, self.tiling = nest, tiling
-        extent = nest.extents[tiling.vector]
+        loops, extent = tiling.loops, nest.extents[tiling.vector]
+        self._outer = max((position + 1 for position, dim in enumerate(loops) if dim in nest.kept), default=0)
+        self._in_memory = next((dim for dim in loops[: self._outer] if dim in nest.reduced), None)
         self._width = min(tiling.width, power_of_two_above(extent))
         # Stepping back to end on a whole vector saves a second copy of the body.
-        self._steps_back = tiling.vector in nest.kept and not nest.in_place and extent > self._width
+        repeatable = tiling.vector in nest.kept and not nest.in_place and self._in_memory is None
+        self._steps_back = repeatable and extent > self._width
         self._rest = 0 if self._steps_back else extent % self._width
         self._ends = [*nest.extents]
         self._ends[tiling.vector] -= self._rest
@@ -51,21 +61,23 @@ class TiledLoops:
         return Task(self._emit, math.prod(self.tile_counts), cycles, self.nest.buffers)
 
     def _emit(self, frame: Frame, first: Index, stop: Index) -> None:
-        self._code, self._evaluator = frame.code, Evaluator(frame, self.nest)
-        self._spans = [_Span(0, end, True) for end in self._ends]
+        self.code, self.evaluator = frame.code, Evaluator(frame, self.nest)
+        self.spans = [_Span(0, end, True) for end in self._ends]
         grid, loops = self.tiling.grid, self.tiling.loops
         if len(grid) == 1 and loops and grid[0][0] == loops[0] and loops[0] in self.nest.kept:
             self._span(0, first, stop)  # neighbouring blocks are one range
-            self._kept(loops)
+            self._from(0)
         else:
-            count(self._code, first, stop, 1, self._block)
+            count(self.code, first, stop, 1, self._block)
+        if self.tiling.streamed:
+            self.code.call("llvm.x86.sse.sfence", (), "void")
 
     def _span(self, position: int, first: Index, stop: Index) -> None:
         (dim, tile), tiles = self.tiling.grid[position], self.tile_counts[position]
         if tiles > 1:
             end = times(stop, tile) if self._ends[dim] % tile == 0 else least(times(stop, tile), self._ends[dim])
             has_rest = dim == self.tiling.vector and self._rest and isinstance(stop, Value)
-            self._spans[dim] = _Span(times(first, tile), end, stop >= tiles if has_rest else stop == tiles)
+            self.spans[dim] = _Span(times(first, tile), end, stop >= tiles if has_rest else stop == tiles)
 
     def _block(self, block: Index, _: list[Value]) -> None:
         fixed = {}
@@ -77,65 +89,99 @@ class TiledLoops:
                 fixed[dim] = number
             if dim in self.nest.reduced:
                 fixed[len(self.nest.extents)] = number
-        self._evaluator.at(fixed, lambda: self._kept(self.tiling.loops))
+        self.evaluator.at(fixed, lambda: self._from(0))
 
-    def _loop(self, dim: int, step: Step, carried: list[Value]) -> list[Value]:
-        evaluator, (start, stop, is_last), extent = self._evaluator, self._spans[dim], self.nest.extents[dim]
-        if dim != self.tiling.vector:
-            return count(self._code, start, stop, 1, lambda i, now: evaluator.at({dim: i}, lambda: step(now)), carried)
-        width, rest = self._width, self._rest
+    def loop(self, dim: int, step: Step, carried: list[Value]) -> list[Value]:
+        if dim == self.tiling.vector:
+            return self._vector_loop(step, carried)
+        start, stop, _ = self.spans[dim]
+        return count(self.code, start, stop, 1, lambda i, now: self.evaluator.at({dim: i}, lambda: step(now)), carried)
+
+    def _vector_loop(self, step: Step, carried: list[Value]) -> list[Value]:
+        dim, evaluator, width, rest = self.tiling.vector, self.evaluator, self._width, self._rest
+        (start, stop, is_last), extent = self.spans[dim], self.nest.extents[dim]
+        shift = self._misalignment(self.tiling.aligned) if self.tiling.aligned and self._steps_back else None
 
         def whole(index: Index, now: list[Value]) -> list[Value]:
-            index = least(index, extent - width) if self._steps_back and extent % width else index
+            if shift and isinstance(index, Value):
+                index = index.intrinsic("smax", 0)
+            if shift or (self._steps_back and extent % width):
+                index = least(index, extent - width)
             return evaluator.at({dim: index}, lambda: step(now), Lanes(dim, width, width))
 
         def partial() -> list[Value]:
             return evaluator.at({dim: extent - rest}, lambda: step(carried), Lanes(dim, power_of_two_above(rest), rest))
 
-        if extent >= width:
-            carried = count(self._code, start, stop, width, whole, carried)
+        if not shift and isinstance(start, int) and isinstance(stop, int) and self._is_short(stop - start):
+            for index in range(start, stop, width):
+                carried = whole(index, carried)
+        elif extent >= width:
+            carried = count(self.code, start - shift if shift else start, stop, width, whole, carried)
         if not rest:
             return carried
-        return self._code.when(is_last, partial, carried) if isinstance(is_last, Value) else partial()
+        return self.code.when(is_last, partial, carried) if isinstance(is_last, Value) else partial()
 
-    def _kept(self, loops: Sequence[int]) -> list[Value]:
-        if loops and loops[0] in self.nest.kept:
-            return self._loop(loops[0], lambda _: self._kept(loops[1:]), [])
+    def _is_short(self, length: int) -> bool:
+        """Whether straight code for the innermost loop is no slower to compile than the loop."""
+        registers = -(-length * self.nest.element_size // self.code.target.vector_bytes)
+        innermost = self.tiling.loops[-1] == self.tiling.vector and self.unrolls
+        return innermost and registers * self.nest.weight(self.tiling.vector) <= _UNROLLED_WEIGHT
+
+    def _misalignment(self, store: Store) -> Value:
+        """By how many elements the row starts past a vector's boundary."""
+        strides = tuple(0 if dim == self.tiling.vector else stride for dim, stride in enumerate(store.access.strides))
+        address = self.evaluator.address(store.buffer, Access(store.access.offset, strides)).convert("ptrtoint", "i64")
+        size = store.buffer.dtype.size
+        return address.binary("udiv", size) & min(self._width, self.code.target.vector_bytes // size) - 1
+
+    def _from(self, position: int) -> list[Value]:
+        loops, evaluator = self.tiling.loops, self.evaluator
+        if position < self._outer:
+            return self.loop(loops[position], lambda _: self._from(position + 1), [])
         reductions = self.nest.reductions
-        totals = self._reduced(loops, [self._empty_total(store) for store in reductions])
+        totals = self._reduced(loops[position:], [self._empty_total(store) for store in reductions])
         for store, total in zip(reductions, totals):
+            dtype = store.term.dtype
             if self.tiling.vector in self.nest.reduced:
-                total = operations.fold(store.reduction, total, store.term.dtype, 1)
-            self._evaluator.store(store.buffer, store.access, total.convert("fptrunc", _element_of(store)))
+                total = operations.fold(store.reduction, total, dtype, 1)
+            total = total.convert("fptrunc", formats.held_element(dtype))
+            if self._in_memory is not None:
+                total = self._with_earlier(store, total, self._in_memory)
+            evaluator.store(store.buffer, store.access, total)
         return []
 
+    def _with_earlier(self, store: Store, total: Value, dim: int) -> Value:
+        """What is in memory counts from the second row of a block on."""
+        dtype = store.term.dtype
+        later = as_value(self.code, self.evaluator.index(dim)) > self.spans[dim].start
+        earlier = self.evaluator.load(store.buffer, store.access, total.lanes)
+        return later.select(operations.combine(store.reduction, earlier, total, dtype), total)
+
     def _reduced(self, loops: Sequence[int], totals: list[Value]) -> list[Value]:
-        if loops:
-            return self._loop(loops[0], lambda now: self._reduced(loops[1:], now), totals)
-        evaluator = self._evaluator
-        values = list(zip(self.nest.stores, evaluator.values()))  # every load comes before an input is written
-        for store, value in values:
+        return self.loop(loops[0], lambda now: self._reduced(loops[1:], now), totals) if loops else self.point(totals)
+
+    def point(self, totals: list[Value]) -> list[Value]:
+        evaluator = self.evaluator
+        following: list[Value] = []
+        for store, x in zip(self.nest.stores, evaluator.values()):  # every load comes before an input is written
             if not store.reduction:
-                evaluator.store(store.buffer, store.access, value)
-        reduced = [pair for pair in values if pair[0].reduction]
-        return [self._accumulate(store, total, value) for total, (store, value) in zip(totals, reduced)]
+                evaluator.store(store.buffer, store.access, x, store in self.tiling.streamed)
+            else:
+                used = evaluator.lanes.used if self.tiling.vector in self.nest.reduced else x.lanes
+                following.append(
+                    operations.accumulate(store.reduction, totals[len(following)], x, store.term.dtype, used)
+                )
+        return following
 
     def _empty_total(self, store: Store) -> Value:
         nest, tiles = self.nest, dict(self.tiling.grid)
-        chain = math.prod(tiles.get(dim, nest.extents[dim]) for dim in nest.reduced)
-        lanes = self._evaluator.lanes.width
+        chain = math.prod(tiles.get(dim, nest.extents[dim]) for dim in self.tiling.loops[self._outer :])
+        lanes = self.evaluator.lanes.width
         if self.tiling.vector in nest.reduced:
             # A row's vector is folded to one register before it joins the total, which keeps the chain short.
-            lanes = min(self._width, self._code.target.vector_bytes // nest.element_size)
+            lanes = min(self._width, self.code.target.vector_bytes // nest.element_size)
             chain //= self._width
-        long_sum = store.reduction == "ReduceSum" and store.term.dtype == FLOAT32 and chain > _LONGEST_FLOAT_CHAIN
-        identity = operations.identity_of(store.reduction, store.term.dtype)
-        return self._code.constant(identity, "double" if long_sum else _element_of(store), lanes)
-
-    def _accumulate(self, store: Store, total: Value, x: Value) -> Value:
-        used = self._evaluator.lanes.used if self.tiling.vector in self.nest.reduced else x.lanes
-        return operations.accumulate(store.reduction, total, x, store.term.dtype, used)
-
-
-def _element_of(store: Store) -> str:
-    return formats.held_element(store.term.dtype)
+        dtype = store.term.dtype
+        long_sum = store.reduction == "ReduceSum" and dtype == FLOAT32 and chain > LONGEST_FLOAT_CHAIN
+        identity = operations.identity_of(store.reduction, dtype)
+        return self.code.constant(identity, "double" if long_sum else formats.held_element(dtype), lanes)

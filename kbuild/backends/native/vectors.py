@@ -37,3 +37,14 @@ def store(pointer: Value, x: Value, stride: int, count: int) -> None:
     else:
         for lane in range(count):
             code.store(code.offset(pointer, lane * stride, x.element), x.lane(lane))
+
+
+def stream(pointer: Value, x: Value) -> None:
+    """Stores past the cache where the address allows it."""
+    code = pointer.code
+    aligned = (pointer.convert("ptrtoint", "i64") & 15).equals(0)
+    code.only_if(
+        aligned,
+        lambda: code.lines.append(f"store {x}, {pointer}, align 16, !nontemporal !{{i32 1}}"),
+        lambda: code.store(pointer, x),
+    )

@@ -4,31 +4,27 @@ import math
 
 from kbuild.backends.native import nodes
 from kbuild.backends.native.frame import Task
-from kbuild.backends.native.layout import Access
+from kbuild.backends.native.layout import Access, dense_strides
 from kbuild.backends.native.nest import Nest, Store, Term
 from kbuild.backends.native.nodes import Buffer
 from kbuild.backends.native.target import Target
 from kbuild.backends.native.tiling import TiledLoops, Tiling
 
 BLOCK = 8192  # elements: enough to hide the cost of finding a block, and few enough to share out evenly
-ENOUGH_BLOCKS = 64
 _CACHED_BYTES = 1 << 17
+_LAST_CACHE_BYTES = 20 << 20  # past this, a result would be out of the cache before the next kernel read it
 _BYTES_PER_CYCLE = 16
 
 
-def vector_width(nest: Nest, dim: int, target: Target, most_registers: int = 2) -> int:
-    """Light bodies take several registers at a time, to hide the loop and the latency of a running total."""
-    width = target.vector_bytes // nest.element_size
-    weight, registers = nest.weight(dim), 1
-    while (
-        registers < most_registers
-        and weight * registers <= 8
-        and nest.extents[dim] >= 4 * width * registers
-        and nest.size >= 1024
-        and width * registers < 64
-    ):
-        registers *= 2
-    return width * registers
+def vector_width(nest: Nest, dim: int, target: Target) -> int:
+    """Light bodies take up to four registers at a time, to hide the loop and the latency of a running total."""
+    width, extent, weight = target.vector_bytes // nest.element_size, nest.extents[dim], nest.weight(dim)
+    for registers in (4, 2):
+        wide = width * registers
+        little_waste = extent % wide == 0 or extent >= (2 if dim in nest.reduced else 8) * wide
+        if wide <= 64 and weight * registers <= 24 and little_waste:
+            return wide
+    return width
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -41,29 +37,56 @@ def accesses(nest: Nest) -> list[tuple[Buffer, Access]]:
     return loads + [(store.buffer, store.access) for store in nest.stores if not store.reduction]
 
 
+def _touched_bytes(nest: Nest, buffer: Buffer, access: Access) -> int:
+    return math.prod(n for n, step in zip(nest.extents, access.strides) if step) * buffer.dtype.size
+
+
+def streamed_stores(nest: Nest, width: int, target: Target) -> list[Store]:
+    """For loops in memory order: the results that are best written past the cache, so that they are not read first."""
+    if target.arch != "x86_64" or nest.size < 1 << 19 or nest.extents[-1] < width:
+        return []
+    if sum(_touched_bytes(nest, *access) for access in accesses(nest)) < _LAST_CACHE_BYTES:
+        return []
+    dense, read = tuple(dense_strides(nest.extents)), {term.buffer for term in nest.loads}
+    row = math.gcd(width, nest.extents[-1]) if len(nest.extents) > 1 else width
+    stores = [
+        store
+        for store in nest.stores
+        if store.access.strides == dense and store.buffer not in read and row * store.buffer.dtype.size % 16 == 0
+    ]
+    return stores[:4]  # a core combines only a few lines at a time
+
+
 def estimate(nest: Nest, tiling: Tiling, target: Target) -> float:
     """Cycles on one thread."""
     dim, extent = tiling.vector, nest.extents[tiling.vector]
     width = min(tiling.width, extent)
     registers = max(1, width * nest.element_size / target.vector_bytes)
     each = 1 + nest.weight(dim) * registers / 2
+    innermost = tiling.loops[-1]
     cycles = 0.0
     for buffer, access in accesses(nest):
-        stride = abs(access.strides[dim])
+        stride, touched = abs(access.strides[dim]), _touched_bytes(nest, buffer, access)
         if stride > 1:
             each += min(width, 2 * stride * registers)
-        touched = math.prod(n for n, step in zip(nest.extents, access.strides) if step)
-        cycles += touched * buffer.dtype.size / _BYTES_PER_CYCLE
-        lines_reused = any(abs(access.strides[loop]) * buffer.dtype.size < 64 for loop in tiling.loops[-2:])
-        if buffer.nbytes > _CACHED_BYTES and not lines_reused:
-            cycles += touched * 4
+        cycles += touched / _BYTES_PER_CYCLE
+        if touched > _CACHED_BYTES:
+            jumps = [abs(access.strides[loop]) * buffer.dtype.size for loop in tiling.loops]
+            if min(jumps[-2:]) >= 64:  # each element brings a cache line
+                cycles += 4 * touched / buffer.dtype.size
+            elif (
+                any(jump > 1024 for loop, jump in zip(tiling.loops, jumps) if loop in nest.reduced)
+                and (innermost != dim or extent < 512)
+                and tiling.loops[0] not in nest.reduced
+            ):  # short runs far apart defeat the prefetcher
+                cycles += 2 * touched / _BYTES_PER_CYCLE
     rows = nest.size // extent
     return cycles + rows * (-(-extent // width) * each + (8 if dim in nest.reduced else 2))
 
 
-def tasks_for(nest: Nest, tiling: Tiling, target: Target) -> list[Task]:
+def tasks_for(nest: Nest, tiling: Tiling, target: Target, extra_cycles: float = 0) -> list[Task]:
     """One task, or where a reduced dimension is tiled, one for partial results and those that combine them."""
-    cycles = estimate(nest, tiling, target)
+    cycles = estimate(nest, tiling, target) + extra_cycles
     loops = TiledLoops(nest, tiling)
     parts = math.prod(tiles for (dim, _), tiles in zip(tiling.grid, loops.tile_counts) if dim in nest.reduced)
     if parts == 1:
@@ -79,17 +102,17 @@ def tasks_for(nest: Nest, tiling: Tiling, target: Target) -> list[Task]:
         combined.append(Store(term, store.buffer, Access(0, into), store.reduction))
     first = Nest(nest.extents, nest.terms, stores, nest.in_place)
     second = Nest(extents, [store.term for store in combined], combined)
-    return [TiledLoops(first, tiling).task(cycles), *_combine(second, target)]
+    return [TiledLoops(first, tiling).task(cycles), _combine(second, target)]
 
 
-def _combine(nest: Nest, target: Target) -> list[Task]:
+def _combine(nest: Nest, target: Target) -> Task:
     dim = len(nest.extents) - 1
-    width = vector_width(nest, dim, target, 4)
+    width = vector_width(nest, dim, target)
     grid = [(1, round_up(BLOCK // nest.extents[0] + 1, width))] if dim else []
-    return tasks_for(nest, Tiling(grid, [1, 0] if dim else [0], dim, width), target)
+    return TiledLoops(nest, Tiling(grid, [1, 0] if dim else [0], dim, width)).task(nest.size * len(nest.stores) / 4)
 
 
-def cover(nest: Nest, dims: list[int], elements: int) -> tuple[list[tuple[int, int]], list[int]]:
+def cover(dims: list[int], elements: int) -> tuple[list[tuple[int, int]], list[int]]:
     """A grid and loops over `dims`, outside `elements` that are already in the block."""
     if not dims:
         return [], []

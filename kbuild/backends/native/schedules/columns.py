@@ -15,7 +15,7 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
     if not isinstance(stage, Nest) or not stage.reduced or not stage.kept:
         return None
     *outer, last = stage.kept
-    width, row = vector_width(stage, last, target, 4), stage.extents[last]
+    width, row = vector_width(stage, last, target), stage.extents[last]
     length = math.prod(stage.extents[dim] for dim in stage.reduced)
     grid = [(dim, 1) for dim in outer]
     longest = max(stage.reduced, key=stage.extents.__getitem__)

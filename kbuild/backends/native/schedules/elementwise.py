@@ -1,8 +1,8 @@
-"""Streams through memory in order, with vectors along the last dimension. Fits nests that reduce nothing."""
+"""Goes through memory in order, with vectors along the last dimension. Fits nests that reduce nothing."""
 
 from kbuild.backends.native.frame import Task
-from kbuild.backends.native.nest import Nest, Stage
-from kbuild.backends.native.schedules._common import BLOCK, cover, round_up, tasks_for, vector_width
+from kbuild.backends.native.nest import Nest, Stage, Store
+from kbuild.backends.native.schedules._common import BLOCK, cover, round_up, streamed_stores, tasks_for, vector_width
 from kbuild.backends.native.target import Target
 from kbuild.backends.native.tiling import Tiling
 
@@ -12,7 +12,17 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
         return None
     *outer, last = stage.kept
     width, row = vector_width(stage, last, target), stage.extents[last]
-    grid, loops = cover(stage, outer, row)
+    grid, loops = cover(outer, row)
     if not outer or (row > 4 * BLOCK and stage.size < 64 * row):
-        grid, loops = [*((dim, 1) for dim in outer), (last, round_up(BLOCK // 8 if not outer else BLOCK, width))], []
-    return tasks_for(stage, Tiling(grid, [*loops, last], last, width), target)
+        grid, loops = [*((dim, 1) for dim in outer), (last, round_up(BLOCK if outer else BLOCK // 8, width))], []
+    streamed = streamed_stores(stage, width, target)
+    aligned = None if streamed else _worth_aligning(stage, width, target)
+    return tasks_for(stage, Tiling(grid, [*loops, last], last, width, aligned, streamed), target)
+
+
+def _worth_aligning(nest: Nest, width: int, target: Target) -> Store | None:
+    """MindSpore's tensors start 16 bytes into a cache line. Aligning costs each row one more vector."""
+    last = nest.kept[-1]
+    store = max(nest.stores, key=lambda store: store.buffer.dtype.size)
+    straddles = min(target.vector_bytes, width * store.buffer.dtype.size) > 16 and store.access.strides[last] == 1
+    return store if straddles and nest.extents[last] >= 8 * width and nest.weight(last) <= 24 else None

@@ -4,7 +4,7 @@ import math
 
 from kbuild.backends.native.frame import Task
 from kbuild.backends.native.nest import Nest, Stage
-from kbuild.backends.native.schedules._common import BLOCK, cover, round_up, tasks_for, vector_width
+from kbuild.backends.native.schedules._common import BLOCK, cover, round_up, streamed_stores, tasks_for, vector_width
 from kbuild.backends.native.target import Target
 from kbuild.backends.native.tiling import Tiling
 
@@ -15,13 +15,14 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
     if not isinstance(stage, Nest) or len(stage.extents) - 1 not in stage.reduced:
         return None
     last = stage.reduced[-1]
-    width = vector_width(stage, last, target, 4)
+    width = vector_width(stage, last, target)
     length = math.prod(stage.extents[dim] for dim in stage.reduced)
-    grid, loops = cover(stage, stage.kept, length)
+    grid, loops = cover(stage.kept, length)
     if stage.size < _FEW_RESULTS * length and length > 8 * BLOCK:
         # Too few results to share out: split the longest dimension, the same way for any number of threads.
         longest = max(stage.reduced, key=stage.extents.__getitem__)
         tile = -(-stage.extents[longest] // min(256, length // (2 * BLOCK)))
         tile = round_up(tile, width) if longest == last else tile
         grid, loops = sorted([*((dim, 1) for dim in stage.kept), (longest, tile)]), []
-    return tasks_for(stage, Tiling(grid, [*loops, *stage.reduced], last, width), target)
+    streamed = streamed_stores(stage, width, target) if stage.reduced[0] >= len(stage.kept) else []
+    return tasks_for(stage, Tiling(grid, [*loops, *stage.reduced], last, width, None, streamed), target)

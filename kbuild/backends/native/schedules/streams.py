@@ -1,0 +1,26 @@
+"""Reads in memory order and keeps the totals in the cache. Fits nests that reduce a dimension outside a kept one."""
+
+from kbuild.backends.native.frame import Task
+from kbuild.backends.native.nest import Nest, Stage
+from kbuild.backends.native.schedules._common import BLOCK, round_up, streamed_stores, tasks_for, vector_width
+from kbuild.backends.native.target import Target
+from kbuild.backends.native.tiling import LONGEST_FLOAT_CHAIN, Tiling
+
+
+def schedule(stage: Stage, target: Target) -> list[Task] | None:
+    if not isinstance(stage, Nest) or not stage.reduced or not stage.kept or stage.reduced[0] > stage.kept[-1]:
+        return None
+    (outermost, *inner), (*outer, column), last = stage.reduced, stage.kept, len(stage.extents) - 1
+    width, rows = vector_width(stage, last, target), stage.extents[outermost]
+    slabs = -(-rows // LONGEST_FLOAT_CHAIN)
+    per_column = stage.size // rows // stage.reductions[0].buffer.size
+    columns = max(1, BLOCK // 2 // per_column)
+    grid = sorted([*((dim, 1) for dim in outer), (outermost, -(-rows // slabs))])
+    grid.append((column, round_up(columns, width) if column == last else columns))
+    streamed = streamed_stores(stage, width, target)
+    tiling = Tiling(grid, [outermost, column, *inner], last if last in inner else column, width, None, streamed)
+    # Each total goes through memory, and a short row waits for the store of the row before.
+    updates = stage.size / per_column / (1 if last in inner else width * stage.element_size / target.vector_bytes * 8)
+    return tasks_for(
+        stage, tiling, target, updates * len(stage.reductions) + 12 * stage.size / per_column / stage.extents[column]
+    )
