@@ -6,6 +6,7 @@ if TYPE_CHECKING:
     from kbuild.backends.base import Backend, CompileError, Job, OptionError, Product
     from kbuild.engine.report import Candidate, KernelResult, Report
     from kbuild.errors import KbuildError, SettingsError
+    from kbuild.framework.attachment import attach
 
 __all__ = [
     "Backend",
@@ -18,10 +19,17 @@ __all__ = [
     "Product",
     "Report",
     "SettingsError",
+    "attach",
     "build",
     "rebuild",
 ]
-_MODULES = ("kbuild.errors", "kbuild.engine.report", "kbuild.api", "kbuild.backends.base")
+_MODULES = (
+    "kbuild.errors",
+    "kbuild.engine.report",
+    "kbuild.api",
+    "kbuild.backends.base",
+    "kbuild.framework.attachment",
+)
 
 if not TYPE_CHECKING:
 

@@ -18,6 +18,9 @@ COMMANDS = {
     "explain": "show a kernel's graph, its candidates, and why it was or would be built",
     "cache": "look after the local cache: stats, verify, gc, export FILE, import FILE",
     "check": "validate descriptions, and say which backends take each",
+    "run": "run a MindSpore program with kbuild as its build server",
+    "serve": "speak MindSpore's build-server protocol on two descriptors",
+    "doctor": "try each backend, and say what those that fail lack",
 }
 
 

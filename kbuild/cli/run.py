@@ -1,0 +1,141 @@
+"""`kbuild run`."""
+
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from argparse import REMAINDER, SUPPRESS, ArgumentParser, Namespace
+
+from kbuild import log
+from kbuild.cli.options import add_settings, setting_words, settings_from
+from kbuild.errors import KbuildError, SettingsError
+from kbuild.framework.hook import kbuild_link as link
+from kbuild.framework.session import HOOK_FOLDER, OWN_COMMAND, Session
+from kbuild.framework.tally import Tally
+from kbuild.settings import Settings
+
+_PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+_FROM_KERNEL = 0x80  # a signal's si_code
+_PR_SET_PDEATHSIG = 1
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.usage = "kbuild run [options] -- COMMAND..."
+    parser.add_argument("command", nargs=REMAINDER, metavar="COMMAND", help="such as: python train.py")
+    parser.add_argument("--fuse", action="store_true", help="turn MindSpore's graph-kernel fusion on")
+    parser.add_argument("--attach", action="store_true", help="run nothing; print Python code that attaches kbuild")
+    parser.add_argument("--attached", action="store_true", help=SUPPRESS)  # the session of a process that attached
+    parser.add_argument("--called", action="store_true", help=SUPPRESS)  # by a hook that outlived its session
+    add_settings(parser)
+
+
+def run(arguments: Namespace) -> int:
+    if os.environ.get("PYTHONPATH") and not sys.flags.ignore_environment:
+        os.execv(OWN_COMMAND[0], [*OWN_COMMAND, *sys.argv[1:]])
+    command = arguments.command[arguments.command[:1] == ["--"] :]
+    if arguments.called:
+        _answer(command, Tally())
+        return 0
+    if bool(command) == (arguments.attach or arguments.attached):
+        raise SettingsError("give either a command, as in `kbuild run -- python train.py`, or --attach")
+    if arguments.attach:
+        words = [*OWN_COMMAND, "run", "--attached", *["--fuse"] * arguments.fuse, *setting_words(arguments)]
+        print(f"__import__('runpy').run_path({HOOK_FOLDER + '/sitecustomize.py'!a})['load_hook']().attach({words!a})")
+        return 0
+    try:
+        session = _start_session(arguments)
+    except SettingsError as error:
+        if arguments.attached:
+            print(json.dumps({"error": str(error)}))
+        raise
+    search = os.pathsep.join(filter(None, (HOOK_FOLDER, os.environ.get("PYTHONPATH"))))
+    variables = session.variables | {"PYTHONPATH": search}
+    try:
+        code = _wait_for_caller(variables) if arguments.attached else _run_program(command, variables)
+    except OSError as error:
+        print(f"kbuild: error: {command[0]} cannot be run: {error.strerror}", file=sys.stderr)
+        return 127 if isinstance(error, FileNotFoundError) else 126
+    finally:
+        session.close()
+    print(session.tally.summary(), file=sys.stderr, flush=True)
+    return code
+
+
+def _start_session(arguments: Namespace) -> Session:
+    from kbuild.engine.engine import Engine
+
+    settings = settings_from(arguments)
+    Engine(settings).close()  # a mistake in the settings shows now, not in the middle of the program
+    return Session(settings, {"fuse": arguments.fuse, "settings": setting_words(arguments)}, _answer)
+
+
+def _wait_for_caller(variables: dict[str, str]) -> int:
+    print(json.dumps(variables), flush=True)
+    sys.stdin.readline()
+    return 0
+
+
+def _run_program(command: list[str], variables: dict[str, str]) -> int:
+    awaited = {*_PASSED_ON, signal.SIGCHLD}
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    mask, library = signal.pthread_sigmask(signal.SIG_BLOCK, awaited), ctypes.CDLL(None)
+
+    def in_program() -> None:
+        library.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)  # the one signal that cannot be passed on
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    program = subprocess.Popen(command, env=os.environ | variables, close_fds=False, preexec_fn=in_program)
+    while (code := program.poll()) is None:
+        received = signal.sigwaitinfo(awaited)
+        # A terminal sends its keys' signals to the program too.
+        typed = received.si_code == _FROM_KERNEL and received.si_signo in (signal.SIGINT, signal.SIGQUIT)
+        if received.si_signo != signal.SIGCHLD and not typed:
+            program.send_signal(received.si_signo)
+    return code if code >= 0 else 128 - code
+
+
+def _answer(words: list[str], tally: Tally) -> None:
+    """One call of the hook, in the environment of the process that made it."""
+    what, subject, *descriptors = words
+    if what == "note":
+        tally.add("note", subject)
+        return
+    session = json.loads(os.environ[link.SESSION])
+    try:
+        settings = _settings_of(session["folder"], session["settings"])
+        if what == "serve":
+            from kbuild.cli.serve import show_failure
+            from kbuild.framework.server import Server
+
+            server = Server(settings, int(subject), True, tally, lambda one: show_failure(one, session["settings"]))
+            server.serve(*map(int, descriptors))
+        else:
+            from kbuild.framework.inspection import inspect
+
+            started = time.monotonic()
+            for name in inspect(subject, settings):
+                tally.add("in place", f"{subject}/{name}")
+            tally.add("seconds", time.monotonic() - started)
+    except KbuildError as error:
+        log.error(str(error))
+    except OSError as error:
+        log.error(f"{error}; stale or damaged kernels may be left in {subject}" if what == "inspect" else str(error))
+
+
+def _settings_of(folder: str, words: list[str]) -> Settings:
+    """As `kbuild run` read them, but with the program's own MindSpore where they name none."""
+    os.chdir(folder)
+    search = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    os.environ["PYTHONPATH"] = os.pathsep.join(path for path in search if path != HOOK_FOLDER)
+    parser = ArgumentParser()
+    add_settings(parser)
+    settings = settings_from(parser.parse_args(words))
+    found = {"python": os.environ[link.PYTHON], "mindspore": os.environ[link.PACKAGE]}
+    backends = dict(settings.backends)
+    for name in ("akg", "tbe"):
+        if not {"python", "command"} & backends.get(name, {}).keys():
+            backends[name] = found | dict(backends.get(name, {}))
+    return settings._replace(backends=backends)

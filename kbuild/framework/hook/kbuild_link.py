@@ -1,0 +1,61 @@
+"""How the hook calls kbuild. A framework waits while this loads, so it imports next to nothing."""
+
+from __future__ import annotations
+
+import _socket
+import os
+import sys
+
+SOCKET = "_KBUILD_SOCKET"  # the name of the warm process's abstract socket
+SESSION = "_KBUILD_SESSION"  # JSON: the options of `kbuild run`, its folder, and the command that starts kbuild
+PYTHON = "_KBUILD_PYTHON"  # the Python that imported MindSpore
+PACKAGE = "_KBUILD_PACKAGE"  # the folder that it was imported from
+
+
+def call(words: list[str], descriptors: tuple[int, ...] = ()) -> bool:
+    """Asks the warm process. False if there is none: ranks may outlive the `kbuild run` that started them."""
+    fields = [str(len(words)), *words, *(part for item in os.environ.items() for part in item)]
+    message = b"\0".join(map(os.fsencode, fields))
+    packed = b"".join(descriptor.to_bytes(4, sys.byteorder) for descriptor in (2, *descriptors))
+    connection = _socket.socket(_socket.AF_UNIX)
+    try:
+        connection.connect("\0" + os.environ[SOCKET])
+        if not is_own_user(connection):
+            return False
+        connection.sendmsg([message[:1]], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, packed)])
+        connection.sendall(message[1:])
+        connection.shutdown(_socket.SHUT_WR)
+        return bool(connection.recv(1))
+    except OSError:
+        return False
+    finally:
+        connection.close()
+
+
+def decode(message: bytes) -> tuple[list[str], dict[str, str]]:
+    """The words and the environment of a call."""
+    count, *fields = map(os.fsdecode, message.split(b"\0"))
+    words, variables = fields[: int(count)], fields[int(count) :]
+    return words, dict(zip(variables[::2], variables[1::2]))
+
+
+def is_own_user(connection: _socket.socket) -> bool:
+    """An abstract socket has no permissions of its own."""
+    credentials = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)  # pid, uid, gid
+    return int.from_bytes(credentials[4:8], sys.byteorder) == os.geteuid()
+
+
+def cold_command(words: list[str]) -> list[str]:
+    """Does what `call` would have done, in a new process."""
+    import json
+
+    return [*json.loads(os.environ[SESSION])["command"], "run", "--called", "--", *words]
+
+
+def serve() -> None:
+    """Stands where MindSpore's server would, and hands its pipes to kbuild."""
+    words = ["serve", str(os.getppid())]
+    if call(words, (int(sys.argv[1]), int(sys.argv[2]))):
+        os._exit(0)
+    command = cold_command([*words, *sys.argv[1:3]])
+    os.execv(command[0], command)

@@ -1,0 +1,69 @@
+"""Clears a kernel folder of what MindSpore would wrongly trust, or die of. It then asks for those kernels again."""
+
+import json
+import os
+import re
+
+from kbuild import log
+from kbuild.backends.registry import Registry
+from kbuild.engine.recipes import Recipes
+from kbuild.settings import Settings
+from kbuild.store import files
+from kbuild.store.folder import Folder
+from kbuild.store.manifest import Record
+
+_MINDSPORE_NAME = re.compile(r".+_\d{10,}")
+_KERNEL_SUFFIXES = (".info", ".so", ".o", ".ptx")
+
+
+def inspect(path: str, settings: Settings) -> list[str]:
+    """Gives the names of the kernels that stay. Raises `OSError`."""
+    folder, recipes = Folder(path), Recipes(settings, Registry.checked(settings))
+
+    def survey() -> dict[str, str]:
+        listing = set(os.listdir(path))
+        stems = (name.removesuffix(".json") for name in listing if name.endswith(".json"))
+        records = folder.manifest.records
+        return {
+            name: _staleness(records[name], folder, recipes, settings) if name in records else _flaw(f"{path}/{name}")
+            for name in stems
+            if _MINDSPORE_NAME.fullmatch(name) or any(name + suffix in listing for suffix in _KERNEL_SUFFIXES)
+        }
+
+    faults = survey()
+    if any(faults.values()):
+        with folder.changing({}):
+            faults = survey()  # another rank may have replaced them since
+            for name, fault in faults.items():
+                if fault:
+                    log.info(f"{name} is to be built again: {fault}")
+                    os.unlink(f"{path}/{name}.json")
+                    folder.withdraw(name)
+    return [name for name, fault in faults.items() if not fault]
+
+
+def _staleness(record: Record, folder: Folder, recipes: Recipes, settings: Settings) -> str:
+    """MindSpore names a kernel by its description's hash, so only the rest of its key can have changed."""
+    recipe = folder.manifest.recipes.get(record.recipe)
+    if recipe is None:
+        return "its record is damaged"
+    retarget = recipe["retarget"] or settings.target == "cpu"
+    if change := recipes.change(recipe, recipes.route(record.name, recipe["written_for"], retarget, recipe["attrs"])):
+        return change
+    if not folder.intact_stamp(record):
+        return "a file is missing or was changed"
+    return "it was never verified" if settings.verify and record.state != "verified" else ""
+
+
+def _flaw(stem: str) -> str:
+    """Of a kernel that the folder's manifest does not list."""
+    try:
+        facts = json.loads(files.read(f"{stem}.json"))
+    except (ValueError, RecursionError):
+        return "its .json is cut or damaged"
+    except OSError:
+        return ""
+    if not isinstance(facts, dict) or not facts:
+        return "its .json is cut or damaged"
+    is_native = {"schedules", "target"} <= facts.keys()
+    return "kbuild built it, and has no record of how" if is_native else ""

@@ -1,0 +1,127 @@
+"""Builds each batch of one framework process, for as long as that process lives."""
+
+import contextlib
+import os
+import re
+import select
+import signal
+import time
+from collections.abc import Callable, Iterator
+
+from kbuild import log
+from kbuild.engine.engine import Engine
+from kbuild.engine.report import KernelResult
+from kbuild.engine.request import Request, Text
+from kbuild.framework import KERNEL_FOLDER, cores
+from kbuild.framework.tally import Tally
+from kbuild.framework.wire import Order, Wire, converse
+from kbuild.settings import Settings
+
+_WATCH_SECONDS = 0.2
+_KERNEL_NAME = re.compile(rb'"op": ?"(\w{1,240})"')
+
+
+class _Gone(BaseException):
+    """The framework has ended."""
+
+
+class _Interrupted(BaseException):
+    """The user pressed Ctrl-C during a batch."""
+
+
+class Server:
+    def __init__(
+        self, settings: Settings, framework: int, follow: bool, tally: Tally, on_failure: Callable[[KernelResult], None]
+    ) -> None:
+        """`framework` is a process id. With `follow`, a relative folder is taken from where that process is now."""
+        self._settings, self._tally, self._on_failure = settings, tally, on_failure
+        self._current_folder_link, self._follow = f"/proc/{framework}/cwd", follow
+        self._engine = Engine(settings)
+
+    def serve(self, messages: int, replies: int) -> None:
+        # A server is never started again, so it outlives a Ctrl-C that the program catches, as a notebook does.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        for descriptor in (messages, replies):
+            os.set_inheritable(descriptor, False)
+        try:
+            with contextlib.suppress(_Gone), self._watching(replies):
+                converse(Wire(messages, replies, lambda: self._engine.rest()), self._answer)
+        finally:
+            self._engine.close()
+
+    @contextlib.contextmanager
+    def _watching(self, replies: int) -> Iterator[None]:
+        """End of file is not enough: nothing is read during a build, and the framework's forks hold the pipes open."""
+        poll = select.poll()
+        poll.register(replies, 0)
+        was_alive = self._framework_lives()
+
+        def look(*_: object) -> None:
+            if poll.poll(0) or (was_alive and not self._framework_lives()):
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                raise _Gone
+
+        signal.signal(signal.SIGALRM, look)
+        signal.setitimer(signal.ITIMER_REAL, _WATCH_SECONDS, _WATCH_SECONDS)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
+    def _framework_lives(self) -> bool:
+        return os.path.exists(self._current_folder_link)  # a zombie has none
+
+    def _answer(self, order: Order) -> None:
+        """Whatever goes wrong, the reply must be True: after any other, the other ranks hang."""
+        started = time.monotonic()
+        try:
+            signal.signal(signal.SIGINT, _interrupt)
+            try:
+                self._build(order)
+            finally:
+                signal.signal(signal.SIGINT, signal.SIG_IGN)
+        except _Interrupted:
+            log.warning("interrupted; the rest of this batch is not built")
+        except Exception as error:
+            log.error(f"a batch of {len(order.descriptions)} kernels could not be built: {error}")
+            for text in order.descriptions:
+                self._tally.add("failed", _name(text) or "")
+        self._tally.add("seconds", time.monotonic() - started)
+
+    def _build(self, order: Order) -> None:
+        attrs = order.attrs or {}
+        root = attrs.get("compile_cache") or os.environ.get("MS_COMPILER_CACHE_PATH", "")
+        base = os.readlink(self._current_folder_link) if self._follow else ""
+        folder = os.path.realpath(os.path.join(base, root, KERNEL_FOLDER))
+        texts = [Text(data, _label(data, folder, number)) for number, data in enumerate(order.descriptions, 1)]
+        seconds = order.seconds and order.seconds - min(order.seconds / 5, 2.0)  # the rest is for stopping the workers
+
+        def ended(kernel: KernelResult, *_: int) -> None:
+            self._tally.add("in place" if kernel.in_place else kernel.status, f"{folder}/{kernel.name}")
+            if kernel.status == "failed":
+                self._on_failure(kernel)
+            else:
+                log.info(f"{kernel.name}: {kernel.status} ({kernel.backend})")
+
+        with cores.claimed(self._settings.jobs or order.processes) as free:
+            jobs = self._settings.jobs or free
+            if jobs != (self._engine.settings.jobs or len(os.sched_getaffinity(0))):
+                self._engine.close()
+                self._engine = Engine(self._settings._replace(jobs=jobs))
+            self._engine.build(Request(texts, folder, attrs, seconds=seconds), ended)
+
+
+def _interrupt(*_: object) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    raise _Interrupted
+
+
+def _name(description: bytes) -> str | None:
+    found = _KERNEL_NAME.search(description)
+    return found[1].decode() if found else None
+
+
+def _label(description: bytes, folder: str, number: int) -> str:
+    """MindSpore keeps a copy of what it sends, which a message can point to."""
+    copy = f"{folder}/{_name(description)}.info"
+    return copy if os.path.isfile(copy) else f"<description {number}>"
