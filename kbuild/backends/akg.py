@@ -119,9 +119,9 @@ class AkgBackend:
         return product._replace(byproducts=_dumped_graph(job, dumps))
 
     def _capability_for(self, job: Job) -> str:
-        description = job.description
-        written = description.target_info.get("compute_capability") or description.document.get("compute_capability")
-        return str(written or self._capability)
+        """The top-level key is that of old descriptions, and tends to name a GPU that today's nvcc has dropped."""
+        key, description = "compute_capability", job.description
+        return str(description.target_info.get(key) or self._capability or description.document.get(key))
 
     def _library(self, process: str) -> Path | None:
         paths = (self._mindspore.package / "lib/plugin" / plugin / "libakg.so" for plugin in _DEVICES[process].plugins)

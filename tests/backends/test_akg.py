@@ -8,7 +8,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 
 import numpy as np
 import psutil
@@ -18,6 +17,7 @@ from kbuild.backends.akg import AkgBackend
 from kbuild.backends.base import CompileError, Job, OptionError
 from kbuild.description import parse
 from kbuild.reference import verify
+from tests.support.building import wait_for
 from tests.support.describe import Sketch
 from tests.support.vendor import CANN, run_mindspore_compiler, scaled_sum, use_cann
 
@@ -43,13 +43,6 @@ def unknown_op(process):
 
 def drivers(parent=None):
     return [child for child in psutil.Process(parent).children() if "driver.py" in " ".join(child.cmdline())]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def has_ended(process):
@@ -117,7 +110,10 @@ def test_a_failed_build_says_why_and_still_leaves_the_dump(akg, tmp_path, monkey
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_cuda_gives_ptx_that_ptxas_accepts(mindspore_python, tmp_path):
     akg = AkgBackend("akg", {"python": mindspore_python, "compute_capability": "8.0"})
-    for capability, top_level in (("80", {}), ("86", {"target_info": {"compute_capability": "8.6"}})):
+    for capability, top_level in (
+        ("80", {"compute_capability": "7.0"}),
+        ("86", {"target_info": {"compute_capability": "8.6"}}),
+    ):
         sketch = Sketch("Fused_Tanh", "cuda", **top_level)
         product = built(akg, sketch.text(sketch.op("Tanh", sketch.input([4096], "float16"))))
         ptx = product.files[".ptx"]
@@ -132,7 +128,7 @@ def test_a_killed_driver_is_started_again(akg):
     first = built(akg, scaled_sum())
     (driver,) = set(drivers()) - set(before)
     driver.kill()
-    wait_until(lambda: has_ended(driver))
+    wait_for(lambda: has_ended(driver))
     assert built(akg, scaled_sum()).files == first.files
 
 
@@ -148,10 +144,10 @@ def test_a_hung_compiler_descends_from_the_worker_and_does_not_outlive_a_kill(mi
     command = [sys.executable, "-c", script, mindspore_python, scaled_sum()]
     with psutil.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as worker:
         try:
-            wait_until(lambda: any(child.info["name"] == "sleep" for child in descendants(worker)))
+            wait_for(lambda: any(child.info["name"] == "sleep" for child in descendants(worker)))
             family = worker.children(recursive=True)
             (worker if victim == "worker" else drivers(worker.pid)[0]).send_signal(signal.SIGKILL)
-            wait_until(lambda: all(map(has_ended, family)))
+            wait_for(lambda: all(map(has_ended, family)))
             assert ("AKG was killed" in worker.stderr.read()) == (victim == "driver")
         finally:
             worker.kill()
