@@ -53,7 +53,7 @@ class _Generator:
 
     def steps_for_known_sizes(self):
         moves = [self.reshape, self.reshape, self.broadcast, self.slice, self.concat, self.pad, self.gather]
-        return [*moves, self.matmul, self.scan, self.segment_sum]
+        return [*moves, self.matmul, self.normalise, self.scan, self.segment_sum]
 
     def description(self, most_ops, steps):
         chance = self.chance
@@ -129,6 +129,15 @@ class _Generator:
             ("ReduceAll", "ReduceAny") if x["data_type"] == "bool" else ("ReduceSum",) * 3 + ("ReduceMax", "ReduceMin")
         )
         return self.sketch.op(self.chance.choice(names), x, self.integers(axes), shape=shape or [1], keep_dims=keep)
+
+    def normalise(self, x):
+        """Reduces the last axes and broadcasts them back, as a softmax does."""
+        kept = self.chance.randrange(len(x["shape"]))
+        axes, shape = range(kept, len(x["shape"])), x["shape"][:kept] + [1] * (len(x["shape"]) - kept)
+        for name in self.chance.sample(("ReduceMax", "ReduceSum"), self.chance.randint(1, 2)):
+            total = self.sketch.op(name, x, self.integers(axes), shape=shape, keep_dims=True)
+            x = self.sketch.op("Sub", x, self.unary(total) if self.chance.random() < 0.5 else total)
+        return x
 
     def reshape(self, x):
         rest, shape = math.prod(x["shape"]), []

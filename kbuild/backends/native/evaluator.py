@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class Lanes(NamedTuple):
-    """Vectors run along `dim`. Of their `width` lanes the first `used` are real."""
+    """Vectors run along `dim`. Their `width` lanes hold `used` elements."""
 
     dim: int
     width: int
@@ -34,11 +34,14 @@ class _Scope(NamedTuple):
 
 
 class Evaluator:
-    def __init__(self, frame: Frame, nest: Nest) -> None:
+    def __init__(self, frame: Frame, nest: Nest, provided: Buffer | None = None) -> None:
+        """Loads from `provided` get their values through `provide`."""
         self.code = frame.code
         self.lanes = _SCALAR
         self._nest = nest
-        self._pointers = {buffer: frame.pointer(buffer) for buffer in dict.fromkeys(nest.buffers)}
+        self._pointers = {
+            buffer: frame.pointer(buffer) for buffer in dict.fromkeys(nest.buffers) if buffer is not provided
+        }
         self._scopes = [_Scope(self.code.lines, {}, 0, {})]
 
     def at(self, indices: Mapping[int, Index], body: Callable[[], T], lanes: Lanes | None = None) -> T:
@@ -137,7 +140,7 @@ class Evaluator:
         stride = term.access.strides[lanes.dim]
         if term.kind == nodes.IOTA:
             first = as_value(self.code, plus(self._position(term.access.strides), term.access.offset))
-            return vectors.ramp(first, stride, formats.stored_element(term.dtype), lanes.width)
+            return vectors.ramp(first, stride, formats.stored_element(term.dtype), lanes.used, lanes.width)
         assert term.buffer
         if term.kind == nodes.LOOKUP:
             found = self._look_up(term, self.address(term.buffer, term.access), stride, lanes)
@@ -157,6 +160,7 @@ class Evaluator:
         if shift.lanes == 1:
             found = vectors.load(code.offset(base, shift, element), element, stride, lanes.used, lanes.width)
         else:
-            pointers = (code.offset(base, plus(shift.lane(n), n * stride), element) for n in range(lanes.used))
+            held = enumerate(vectors.positions(lanes.used, lanes.width))
+            pointers = (code.offset(base, plus(shift.lane(lane), n * stride), element) for lane, n in held)
             found = code.pack([code.load(pointer, element) for pointer in pointers], lanes.width)
         return inside.select(found, 0)

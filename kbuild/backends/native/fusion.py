@@ -8,6 +8,7 @@ from collections import defaultdict
 from kbuild.backends.native import nodes
 from kbuild.backends.native.hazards import overwritten_too_soon
 from kbuild.backends.native.layout import Layout
+from kbuild.backends.native.merging import merge_stages
 from kbuild.backends.native.nest import NotAffineError, Routine, Sink, Stage, build_nest
 from kbuild.backends.native.nodes import Buffer, Dataflow, Node, Result
 from kbuild.backends.native.operations import weight_of
@@ -31,7 +32,7 @@ def fuse(dataflow: Dataflow) -> list[list[Stage]]:
             assert not deferred.issuperset(overwritten)
             deferred.update(overwritten)
         else:
-            return fusion.levels
+            return merge_stages(fusion.levels)
 
 
 class _Fusion:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from kbuild.backends.native import nodes
 from kbuild.backends.native.layout import Access
-from kbuild.backends.native.nest import Nest, Stage
+from kbuild.backends.native.nest import Nest, Routine, Stage
 from kbuild.backends.native.nodes import Buffer, Result
 
 
@@ -35,5 +35,5 @@ def overwritten_too_soon(levels: list[list[Stage]], results: list[Result]) -> se
 def _reads(stage: Stage) -> Iterator[tuple[Buffer, Access | None]]:
     if isinstance(stage, Nest):
         yield from ((t.buffer, t.access if t.kind == nodes.MEMORY else None) for t in stage.terms if t.buffer)
-    else:
+    elif isinstance(stage, Routine):
         yield from ((buffer, None) for buffer in stage.operands)

@@ -291,37 +291,35 @@ class Code:
         self._label(name)
         for phi, first, later in zip(carried, initial, following, strict=True):
             outer.append(f"{phi.name} = phi {phi.type} [{first.name}, %{name}.entry], [{later.name}, %{name}.next]")
+        # Instructions are selected a block at a time, so a comparison belongs in the block of its branch.
+        test = [inner.pop()] if inner and str(inner[-1]).startswith(f"{again.name} = ") else []
         outer.append(inner)
         self._label(f"{name}.next")
+        outer += test
         outer.append(f"br {again}, label %{name}, label %{name}.done\n{name}.done:")
         return list(following)
 
     def only_if(
-        self, condition: Value, body: Callable[[], object], otherwise: Callable[[], object] | None = None
-    ) -> None:
-        name = self.fresh("if")
-        outer = self.lines
-        branches: Lines = []
+        self, condition: Value, body: Callable[[], object], otherwise: Callable[[], object] = lambda: None
+    ) -> str:
+        """Branches on a scalar condition. The branches end in the blocks `<result>.then` and `<result>.else`."""
+        name, outer = self.fresh("if"), self.lines
+        branches: Lines = [f"br {condition}, label %{name}.then.start, label %{name}.else.start"]
         for label, emit in ((f"{name}.then", body), (f"{name}.else", otherwise)):
-            self.lines = [f"{label}:"]
-            if emit:
-                emit()
-            branches.append([self.lines, f"br label %{name}.done"])
+            self.lines = [f"{label}.start:"]
+            emit()
+            self._label(label)
+            branches += [self.lines, f"br label %{name}.done"]
         self.lines = outer
-        outer += [f"br {condition}, label %{name}.then, label %{name}.else", *branches, f"{name}.done:"]
+        outer += [*branches, f"{name}.done:"]
+        return name
 
     def when(self, condition: Value, body: Callable[[], Sequence[Value]], otherwise: Sequence[Value]) -> list[Value]:
-        """Runs `body` if a scalar condition holds. Gives its values, or else `otherwise`."""
-        name = self.fresh("if")
-        outer, self.lines = self.lines, []
-        results = body()
-        inner, self.lines = self.lines, outer
-        self._label(name)
-        outer += [f"br {condition}, label %{name}.then, label %{name}.done\n{name}.then:", inner]
-        self._label(f"{name}.end")
-        self._label(f"{name}.done")
+        """The values of `body`, which runs only if a scalar condition holds, or else `otherwise`."""
+        results: list[Value] = []
+        name = self.only_if(condition, lambda: results.extend(body()))
         return [
-            self.emit(f"phi {new.type} [{new.name}, %{name}.end], [{old.name}, %{name}]", new.element, new.lanes)
+            self.emit(f"phi {new.type} [{new.name}, %{name}.then], [{old.name}, %{name}.else]", new.element, new.lanes)
             for new, old in zip(results, otherwise, strict=True)
         ]
 

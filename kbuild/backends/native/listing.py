@@ -2,7 +2,7 @@
 
 from kbuild.backends.native import nodes
 from kbuild.backends.native.layout import Access
-from kbuild.backends.native.nest import Nest, Stage
+from kbuild.backends.native.nest import Chain, Routine, Stage, nests_of
 from kbuild.backends.native.nodes import Buffer
 from kbuild.description import Graph, Tensor
 
@@ -36,18 +36,20 @@ def describe_stages(levels: list[list[Stage]]) -> str:
     lines = []
     for level, stages in enumerate(levels):
         for stage in stages:
-            if not isinstance(stage, Nest):
+            if isinstance(stage, Routine):
                 operands = ", ".join(map(named, stage.operands))
                 lines.append(f"level {level}: {named(stage.result)} = {stage.detail} of {operands}")
-                continue
-            lines.append(f"level {level}: for {', '.join(f'i{d} < {n}' for d, n in enumerate(stage.extents))}")
-            names = {term: f"v{position}" for position, term in enumerate(stage.terms)}
-            for term, name in names.items():
-                what = term.detail if term.kind in (nodes.APPLY, nodes.CONSTANT) else term.kind
-                source = element(term.buffer, term.access) if term.buffer else what
-                lines.append(
-                    f"    {name}: {term.dtype} = {source} {' '.join(names[x] for x in term.operands)}".rstrip()
-                )
-            for store in stage.stores:
-                lines.append(f"    {element(store.buffer, store.access)} {store.reduction}= {names[store.term]}")
+            elif isinstance(stage, Chain):
+                lines.append(f"level {level}: a chain of {len(stage.nests)} nests over {stage.rows} rows")
+            for nest in nests_of(stage):
+                lines.append(f"level {level}: for {', '.join(f'i{d} < {n}' for d, n in enumerate(nest.extents))}")
+                names = {term: f"v{position}" for position, term in enumerate(nest.terms)}
+                for term, name in names.items():
+                    what = term.detail if term.kind in (nodes.APPLY, nodes.CONSTANT) else term.kind
+                    source = element(term.buffer, term.access) if term.buffer else str(what)
+                    lines.append(
+                        " ".join([f"    {name}: {term.dtype} =", source, *map(names.__getitem__, term.operands)])
+                    )
+                for store in nest.stores:
+                    lines.append(f"    {element(store.buffer, store.access)} {store.reduction}= {names[store.term]}")
     return "\n".join(lines) + "\n"

@@ -188,7 +188,7 @@ class _Lowering:
             detail = nodes.Scan(op.name, around, op.attrs["exclusive"], op.attrs["reverse"])
         elif not operands[0].size:
             return self._constant(0, dtype, size)
-        elif op.name == "MatMul" and shape[-1] == 1:
+        elif op.name == "MatMul" and 1 in shape[-2:]:
             return self._matrix_by_vector(op, *operands)
         else:
             operands, detail = (self._matmul if op.name == "MatMul" else self._convolution)(op, *operands)
@@ -196,10 +196,19 @@ class _Lowering:
 
     def _matrix_by_vector(self, op: Op, a: Node, b: Node) -> Node:
         left, right = (tensor.shape for tensor in op.inputs)
-        space = (*op.output.shape[:-1], left[-1])
-        factors = (self._broadcast(a, left, space), self._broadcast(b, (*right[:-2], 1, right[-2]), space))
-        products = self._node(nodes.APPLY, a.dtype, factors[0].size, factors, "Mul")
-        return self._reduce("ReduceSum", products, space, op.output.shape)
+        (*batches, rows, columns), depth = op.output.shape, left[-1]
+        space = (*batches, rows, depth, columns)
+        lefts, rights = (
+            self._broadcast(a, (*left, 1), space),
+            self._broadcast(b, (*right[:-2], 1, depth, columns), space),
+        )
+        shape = (*batches, rows, 1, columns)
+        if _strided(b, right)[1][-2] == 1:  # sum along the axis that is contiguous in memory
+            swapped = Layout.of((math.prod(batches) * rows, columns, depth), (depth * columns, 1, columns))
+            lefts, rights = self._view(lefts, swapped), self._view(rights, swapped)
+            space, shape = (*batches, rows, columns, depth), (*batches, rows, columns, 1)
+        products = self._node(nodes.APPLY, a.dtype, lefts.size, (lefts, rights), "Mul")
+        return self._reduce("ReduceSum", products, space, shape)
 
     def _matmul(self, op: Op, a: Node, b: Node) -> tuple[tuple[Node, ...], Contraction]:
         (left, right), (*batches, rows, columns) = (tensor.shape for tensor in op.inputs), op.output.shape

@@ -94,9 +94,23 @@ class Routine(NamedTuple):
     detail: Contraction | Scan | Scatter
     operands: list[Buffer]
     result: Buffer
+    epilogue: Nest | None = None  # takes each element of `result`, which then never exists in memory
 
 
-Stage = Nest | Routine
+class Chain(NamedTuple):
+    """Nests in order, which can all be run for one of `rows` before the next, since no row reads another's results."""
+
+    nests: list[Nest]
+    rows: int
+
+
+Stage = Nest | Routine | Chain
+
+
+def nests_of(stage: Stage) -> list[Nest]:
+    if isinstance(stage, Routine):
+        return [stage.epilogue] if stage.epilogue else []
+    return stage.nests if isinstance(stage, Chain) else [stage]
 
 
 class NotAffineError(Exception):

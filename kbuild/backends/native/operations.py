@@ -72,11 +72,11 @@ def fold(reduction: str, x: Value, dtype: DType, lanes: int) -> Value:
 
 
 def accumulate(reduction: str, total: Value, x: Value, dtype: DType, used: int) -> Value:
-    """Takes the first `used` lanes of `x` into a running total, which may have other lanes and a wider type."""
+    """Takes the `used` elements of `x` into a running total, which may have other lanes and a wider type."""
     identity = identity_of(reduction, dtype)
     if used < x.lanes:
-        x = x.code.vector([lane < used for lane in range(x.lanes)], "i1").select(x, identity)
-    x = vectors.resize(fold(reduction, x, dtype, total.lanes), total.lanes, identity)
+        x = x.code.vector(vectors.first_holders(used, x.lanes), "i1").select(x, identity)
+    x = vectors.extend(fold(reduction, x, dtype, total.lanes), total.lanes, identity)
     return combine(reduction, total, x.convert("fpext", total.element), dtype)
 
 

@@ -1,42 +1,63 @@
-"""Moves vectors to and from memory. Only the first `count` lanes exist there, and nothing past them is touched."""
+"""Moves vectors to and from memory.
+
+A run of `count` elements that is shorter than its vector lies in it as two halves that overlap. So nothing past the
+run is touched, and every lane holds a real element.
+"""
 
 from kbuild.backends.native.ir import Value
 
 _NEAR = 4  # up to this stride, one wide load and a shuffle beat a load for each lane
 
 
-def resize(x: Value, lanes: int, filler: float = 0) -> Value:
+def positions(count: int, lanes: int) -> list[int]:
+    """The element that each lane holds. `count` is more than half of `lanes`."""
+    return [lane if 2 * lane < lanes else lane + count - lanes for lane in range(lanes)]
+
+
+def first_holders(count: int, lanes: int) -> list[bool]:
+    """Whether each lane is the first that holds its element."""
+    return [2 * lane < lanes or 2 * position >= lanes for lane, position in enumerate(positions(count, lanes))]
+
+
+def extend(x: Value, lanes: int, filler: float) -> Value:
     if lanes == x.lanes:
         return x
-    if lanes < x.lanes:
-        return x.shuffle(range(lanes))
     if x.lanes == 1:
         return x.code.emit(f"insertelement {x.code.constant(filler, x.element, lanes)}, {x}, i32 0", x.element, lanes)
     return x.shuffle([min(lane, x.lanes) for lane in range(lanes)], x.like(filler))
 
 
-def ramp(first: Value, step: int, element: str, lanes: int) -> Value:
-    return first.convert("trunc", element).splat(lanes) + first.code.vector([n * step for n in range(lanes)], element)
+def ramp(first: Value, step: int, element: str, count: int, lanes: int) -> Value:
+    steps = first.code.vector([position * step for position in positions(count, lanes)], element)
+    return first.convert("trunc", element).splat(lanes) + steps
 
 
 def load(pointer: Value, element: str, stride: int, count: int, lanes: int) -> Value:
-    code = pointer.code
-    if stride == 1 or count == 1:
-        return resize(code.load(pointer, element, count), lanes)
+    code, half = pointer.code, lanes // 2
+    if lanes == 1 or (stride == 1 and count == lanes):
+        return code.load(pointer, element, lanes)
+    if stride == 1:
+        low, high = (code.load(code.offset(pointer, start, element), element, half) for start in (0, count - half))
+        return low.shuffle(range(lanes), high)
     if abs(stride) > _NEAR:
-        return code.pack([code.load(code.offset(pointer, n * stride, element), element) for n in range(count)], lanes)
-    first = min(0, (count - 1) * stride)
-    span = code.load(code.offset(pointer, first, element), element, (count - 1) * abs(stride) + 1)
-    return span.shuffle([min(lane, count - 1) * stride - first for lane in range(lanes)])
+        places = (code.offset(pointer, position * stride, element) for position in positions(count, lanes))
+        return code.pack([code.load(place, element) for place in places], lanes)
+    first, length = min(0, (count - 1) * stride), (count - 1) * abs(stride) + 1
+    wide = 1 << (length - 1).bit_length()
+    span, held = load(code.offset(pointer, first, element), element, 1, length, wide), positions(length, wide)
+    return span.shuffle([held.index(position * stride - first) for position in positions(count, lanes)])
 
 
 def store(pointer: Value, x: Value, stride: int, count: int) -> None:
-    code = pointer.code
-    if stride == 1:
-        code.store(pointer, resize(x, count))
+    code, half = pointer.code, x.lanes // 2
+    if stride == 1 and count == x.lanes:
+        code.store(pointer, x)
+    elif stride == 1:
+        code.store(pointer, x.shuffle(range(half)))
+        code.store(code.offset(pointer, count - half, x.element), x.shuffle(range(half, x.lanes)))
     else:
-        for lane in range(count):
-            code.store(code.offset(pointer, lane * stride, x.element), x.lane(lane))
+        for position, lane in {position: lane for lane, position in enumerate(positions(count, x.lanes))}.items():
+            code.store(code.offset(pointer, position * stride, x.element), x.lane(lane))
 
 
 def stream(pointer: Value, x: Value) -> None:

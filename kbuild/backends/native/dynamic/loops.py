@@ -148,7 +148,7 @@ class DynamicNest:
 
     def _store(self, place: Place, x: Value) -> None:
         x = formats.to_stored(x)
-        vectors.store(self._address(place, x.element), x, 1, min(self._used, x.lanes))
+        vectors.store(self._address(place, x.element), x, 1, self._used if x.lanes > 1 else 1)
 
     def _compute(self, use: Use, operands: list[Value]) -> Value:
         tensor = use[0]
@@ -165,7 +165,9 @@ class DynamicNest:
         if op.name == "Iota":
             (loop,) = use[1]
             first = as_value(self._code, 0 if loop is None else self._indices[loop])
-            return vectors.ramp(first, int(loop == self._last), formats.stored_element(tensor.dtype), self._width)
+            return vectors.ramp(
+                first, int(loop == self._last), formats.stored_element(tensor.dtype), self._used, self._width
+            )
         if op.name in ELEMENTWISE:
             last = op.inputs[-1]
             known = last.value[0] if last.value and len(last.value) == 1 else None

@@ -14,15 +14,17 @@ BLOCK = 8192  # elements: enough to hide the cost of finding a block, and few en
 _CACHED_BYTES = 1 << 17
 _LAST_CACHE_BYTES = 20 << 20  # past this, a result would be out of the cache before the next kernel read it
 _BYTES_PER_CYCLE = 16
+_LINE_BYTES = 64
 
 
 def vector_width(nest: Nest, dim: int, target: Target) -> int:
-    """Light bodies take up to four registers at a time, to hide the loop and the latency of a running total."""
+    """Several registers at a time hide the loop and the latency of long chains, but LLVM takes longer over them."""
     width, extent, weight = target.vector_bytes // nest.element_size, nest.extents[dim], nest.weight(dim)
-    for registers in (4, 2):
+    budget = 24 if nest.size < 4096 else 32 if weight <= 8 else 128
+    for registers in (4, 2) if weight <= 8 else (2,):
         wide = width * registers
-        little_waste = extent % wide == 0 or extent >= (2 if dim in nest.reduced else 8) * wide
-        if wide <= 64 and weight * registers <= 24 and little_waste:
+        little_waste = extent % wide == 0 or extent >= (2 if nest.reduced else 8) * wide
+        if wide <= 64 and weight * registers <= budget and little_waste:
             return wide
     return width
 
@@ -57,29 +59,30 @@ def streamed_stores(nest: Nest, width: int, target: Target) -> list[Store]:
     return stores[:4]  # a core combines only a few lines at a time
 
 
+def _slowness(nest: Nest, tiling: Tiling, access: Access, size: int) -> float:
+    """How much slower than in order these loops get their data from beyond the cache."""
+    jumps = {dim: abs(access.strides[dim]) * size for dim in tiling.loops}
+    if min(jumps[dim] for dim in (tiling.vector, *tiling.loops[-2:])) >= _LINE_BYTES:
+        return _LINE_BYTES / size  # each element brings a line of its own
+    last, run = tiling.loops[-1], tiling.width * size
+    if last == tiling.vector:
+        last, run = tiling.loops[-2:][0], nest.extents[last] * size
+    return 3 if last in nest.reduced and run < 1024 and jumps[last] > max(run, 256) else 1  # too short to prefetch
+
+
 def estimate(nest: Nest, tiling: Tiling, target: Target) -> float:
     """Cycles on one thread."""
     dim, extent = tiling.vector, nest.extents[tiling.vector]
     width = min(tiling.width, extent)
     registers = max(1, width * nest.element_size / target.vector_bytes)
     each = 1 + nest.weight(dim) * registers / 2
-    innermost = tiling.loops[-1]
     cycles = 0.0
     for buffer, access in accesses(nest):
         stride, touched = abs(access.strides[dim]), _touched_bytes(nest, buffer, access)
         if stride > 1:
             each += min(width, 2 * stride * registers)
-        cycles += touched / _BYTES_PER_CYCLE
-        if touched > _CACHED_BYTES:
-            jumps = [abs(access.strides[loop]) * buffer.dtype.size for loop in tiling.loops]
-            if min(jumps[-2:]) >= 64:  # each element brings a cache line
-                cycles += 4 * touched / buffer.dtype.size
-            elif (
-                any(jump > 1024 for loop, jump in zip(tiling.loops, jumps) if loop in nest.reduced)
-                and (innermost != dim or extent < 512)
-                and tiling.loops[0] not in nest.reduced
-            ):  # short runs far apart defeat the prefetcher
-                cycles += 2 * touched / _BYTES_PER_CYCLE
+        slowness = _slowness(nest, tiling, access, buffer.dtype.size) if touched > _CACHED_BYTES else 1
+        cycles += slowness * touched / _BYTES_PER_CYCLE
     rows = nest.size // extent
     return cycles + rows * (-(-extent // width) * each + (8 if dim in nest.reduced else 2))
 

@@ -3,6 +3,7 @@
 import math
 
 from kbuild.backends.native.frame import Task
+from kbuild.backends.native.indexing import power_of_two_above
 from kbuild.backends.native.nest import Nest, Stage
 from kbuild.backends.native.schedules._common import BLOCK, round_up, tasks_for, vector_width
 from kbuild.backends.native.target import Target
@@ -16,6 +17,8 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
         return None
     *outer, last = stage.kept
     width, row = vector_width(stage, last, target), stage.extents[last]
+    if row * stage.element_size <= 4 * target.vector_bytes and stage.weight(last) <= 8:
+        width = min(64, power_of_two_above(row))  # one pass, with every running total in flight
     length = math.prod(stage.extents[dim] for dim in stage.reduced)
     grid = [(dim, 1) for dim in outer]
     longest = max(stage.reduced, key=stage.extents.__getitem__)

@@ -25,4 +25,4 @@ def _worth_aligning(nest: Nest, width: int, target: Target) -> Store | None:
     last = nest.kept[-1]
     store = max(nest.stores, key=lambda store: store.buffer.dtype.size)
     straddles = min(target.vector_bytes, width * store.buffer.dtype.size) > 16 and store.access.strides[last] == 1
-    return store if straddles and nest.extents[last] >= 8 * width and nest.weight(last) <= 24 else None
+    return store if straddles and nest.extents[last] >= max(256, 8 * width) and nest.weight(last) <= 24 else None

@@ -3,17 +3,22 @@
 The right operand is first copied into panels as wide as a tile, unless it is small or is read only once.
 """
 
+from collections.abc import Callable
+
 from kbuild.backends.native import formats, vectors
+from kbuild.backends.native.evaluator import Evaluator, Lanes
 from kbuild.backends.native.frame import Frame, Task
 from kbuild.backends.native.indexing import Index, count, digits, least, locate, plus, power_of_two_above, times
-from kbuild.backends.native.ir import Value
+from kbuild.backends.native.ir import Value, type_of
 from kbuild.backends.native.layout import Layout
-from kbuild.backends.native.nest import Routine, Stage
+from kbuild.backends.native.nest import Nest, Routine, Stage
 from kbuild.backends.native.nodes import Buffer, Contraction
 from kbuild.backends.native.target import Target
 
 _LEFT_BLOCK_BYTES = 1 << 18  # of the left operand, reused for every panel
 _LONGEST_CHAIN = 4096  # a longer sum is made in parts, to keep it accurate
+
+Finish = Callable[[Index, list[Value]], None]  # takes a tile's rows, and the position of its corner in the result
 
 
 def schedule(stage: Stage, target: Target) -> list[Task] | None:
@@ -25,6 +30,7 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
 class _Product:
     def __init__(self, stage: Routine, shape: Contraction, target: Target) -> None:
         self.shape, (self.a, self.b), self.result = shape, stage.operands, stage.result
+        self.epilogue = stage.epilogue
         size = self.result.dtype.size
         self.element = formats.stored_element(self.result.dtype)
         self.batches, self.rows, self.depth = shape.a_batches.size, shape.a_rows.size, shape.a_depth.size
@@ -39,6 +45,8 @@ class _Product:
         # Batches that share one right operand share its panels.
         self.packed_batches = self.batches if any(stride for _, stride in shape.b_batches.axes) else 1
         scattered = shape.b_columns != 1 or (self.panels > 1 and self.depth * shape.columns * size > 1 << 14)
+        self.slab = 16 if shape.b_columns == 1 else self.depth  # rows copied at a time, so as to read in order
+        self.slabs = -(-self.depth // self.slab)
         self.packed: Buffer | None = None
         if scattered and self.tiles > 1 and self.height > 1:
             self.packed = Buffer(self.b.dtype, self.packed_batches * self.panels * self.depth * self.used)
@@ -48,10 +56,14 @@ class _Product:
         cycles = (
             self.batches * self.tiles * self.panels * self.depth * max(3, self.height * self.width / self.lanes / 2)
         )
-        multiply = Task(self._multiply, blocks, cycles, [self.a, self.packed or self.b, self.result])
+        written = [x for x in self.epilogue.buffers if x is not self.result] if self.epilogue else [self.result]
+        multiply = Task(self._multiply, blocks, cycles, [self.a, self.packed or self.b, *written])
         if not self.packed:
             return [multiply]
-        return [Task(self._pack, self.packed_batches * self.panels, self.packed.size, [self.b, self.packed]), multiply]
+        return [
+            Task(self._pack, self.packed_batches * self.slabs * self.panels, self.packed.size, [self.b, self.packed]),
+            multiply,
+        ]
 
     def _first_column(self, panel: Index) -> Index:
         """The last panel and the last tile step back to end at the edge, and repeat some results exactly."""
@@ -65,24 +77,25 @@ class _Product:
         code, element, shape = frame.code, self.element, self.shape
         source, packed = frame.pointer(self.b), frame.pointer(self.packed)
 
-        def one_panel(block: Index, _: list[Value]) -> None:
-            start = code.offset(
-                source, self._panel_in_place(*digits(block, (self.packed_batches, self.panels))), element
-            )
-            panel = code.offset(packed, times(block, self.depth * self.used), element)
+        def one_piece(block: Index, _: list[Value]) -> None:
+            batch, slab, number = digits(block, (self.packed_batches, self.slabs, self.panels))
+            start = code.offset(source, self._panel_in_place(batch, number), element)
+            panel = code.offset(packed, times(plus(times(batch, self.panels), number), self.depth * self.used), element)
 
             def one_row(k: Index, _: list[Value]) -> None:
                 place = code.offset(start, times(k, shape.b_depth), element)
-                row = vectors.load(place, element, shape.b_columns, self.used, self.used)
-                code.store(code.offset(panel, times(k, self.used), element), row)
+                row = vectors.load(place, element, shape.b_columns, self.used, self.width)
+                vectors.store(code.offset(panel, times(k, self.used), element), row, 1, self.used)
 
-            count(code, 0, self.depth, 1, one_row)
+            top = times(slab, self.slab)
+            count(code, top, least(plus(top, self.slab), self.depth), 1, one_row)
 
-        count(code, first, stop, 1, one_panel)
+        count(code, first, stop, 1, one_piece)
 
     def _multiply(self, frame: Frame, first: Index, stop: Index) -> None:
         code, element, shape = frame.code, self.element, self.shape
-        a, b, result = frame.pointer(self.a), frame.pointer(self.packed or self.b), frame.pointer(self.result)
+        a, b = frame.pointer(self.a), frame.pointer(self.packed or self.b)
+        finish = self._through_epilogue(frame, self.epilogue) if self.epilogue else self._into_result(frame)
 
         def one_block(block: Index, _: list[Value]) -> None:
             batch, row_block, panel = digits(block, (self.batches, self.row_blocks, self.panels))
@@ -96,14 +109,45 @@ class _Product:
 
             def one_tile(tile: Index, _: list[Value]) -> None:
                 top = least(times(tile, self.height), self.rows - self.height)
-                place = code.offset(result, plus(corner, times(top, shape.columns)), element)
-                for row, total in enumerate(self._tile(self._row_pointers(left, top), right)):
-                    vectors.store(code.offset(place, row * shape.columns, element), total, 1, self.used)
+                finish(plus(corner, times(top, shape.columns)), self._tile(self._row_pointers(left, top), right))
 
             start = times(row_block, self.tiles_in_block)
             count(code, start, least(plus(start, self.tiles_in_block), self.tiles), 1, one_tile)
 
         count(code, first, stop, 1, one_block)
+
+    def _into_result(self, frame: Frame) -> Finish:
+        code, result = frame.code, frame.pointer(self.result)
+
+        def finish(corner: Index, totals: list[Value]) -> None:
+            place = code.offset(result, corner, self.element)
+            for row, total in enumerate(totals):
+                vectors.store(code.offset(place, row * self.shape.columns, self.element), total, 1, self.used)
+
+        return finish
+
+    def _through_epilogue(self, frame: Frame, nest: Nest) -> Finish:
+        """The tile waits on the stack, so that the epilogue is one loop and not a copy for each row."""
+        code, row_type = frame.code, type_of(self.element, self.width)
+        (product,) = (term for term in nest.loads if term.buffer is self.result)
+        evaluator, tile = Evaluator(frame, nest, provided=self.result), code.stack(f"[{self.height} x {row_type}]")
+        lanes = Lanes(len(nest.extents) - 1, self.width, self.used)
+
+        def point(row: Index) -> None:
+            evaluator.provide(product, code.load(code.offset(tile, row, row_type), self.element, self.width))
+            for store, x in zip(nest.stores, evaluator.values()):
+                evaluator.store(store.buffer, store.access, x)
+
+        def finish(corner: Index, totals: list[Value]) -> None:
+            def one_row(row: Index, _: list[Value]) -> None:
+                indices = digits(plus(corner, times(row, self.shape.columns)), nest.extents)
+                evaluator.at(dict(enumerate(indices)), lambda: point(row), lanes)
+
+            for row, total in enumerate(totals):
+                code.store(code.offset(tile, row, row_type), total)
+            count(code, 0, self.height, 1, one_row)
+
+        return finish
 
     def _row_pointers(self, left: Value, top: Index) -> list[Value]:
         code, rows = left.code, self.shape.a_rows

@@ -30,8 +30,11 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
         def along_row(move: Callable[[Index, int], None]) -> None:
             if width >= lanes:
                 count(code, 0, width - width % lanes, lanes, lambda column, _: move(column, lanes))
-            if width % lanes:
-                move(width - width % lanes, width % lanes)
+            done = width - width % lanes
+            while done < width:  # in powers of two, since an update cannot be repeated
+                piece = 1 << (width - done).bit_length() - 1
+                move(done, piece)
+                done += piece
 
         def at(pointer: Value, row: Index, column: Index) -> Value:
             return code.offset(pointer, plus(times(row, width), column), element)

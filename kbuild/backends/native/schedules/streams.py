@@ -19,8 +19,7 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
     grid.append((column, round_up(columns, width) if column == last else columns))
     streamed = streamed_stores(stage, width, target)
     tiling = Tiling(grid, [outermost, column, *inner], last if last in inner else column, width, None, streamed)
-    # Each total goes through memory, and a short row waits for the store of the row before.
-    updates = stage.size / per_column / (1 if last in inner else width * stage.element_size / target.vector_bytes * 8)
-    return tasks_for(
-        stage, tiling, target, updates * len(stage.reductions) + 12 * stage.size / per_column / stage.extents[column]
-    )
+    # Each total goes through memory, and a short run of them waits for the stores of the row before.
+    updates = stage.size / per_column
+    runs, each = updates / stage.extents[column], 1 if last in inner else 1 / 8
+    return tasks_for(stage, tiling, target, updates * each * len(stage.reductions) + 40 * runs)
