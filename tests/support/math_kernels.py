@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -11,12 +10,12 @@ import numpy as np
 
 from kbuild.backends.native import elf, ir, link, machine, target
 from kbuild.backends.native.math import FUNCTIONS
+from tests.support.arm import arm_program, can_emulate
 
 DTYPES = {"float": np.float32, "double": np.float64}
 BINARY = ("Pow", "Mod", "Atan2")
 MOST_LANES = 32
 HOST = target.host()
-ARM_TOOLS = ("qemu-aarch64", "aarch64-linux-gnu-gcc")
 # Usage: driver LIBRARY COUNT ITEM_SIZE, with two arrays on standard input and the result on standard output.
 ARM_DRIVER = """
 #include <dlfcn.h>
@@ -46,7 +45,7 @@ def full_lanes(cpu, element):
 def can_run(cpu):
     if cpu.arch == HOST.arch:
         return set(cpu.features) <= set(HOST.features)
-    return cpu.arch == "aarch64" and all(map(shutil.which, ARM_TOOLS))
+    return cpu.arch == "aarch64" and can_emulate()
 
 
 def loop_text(function, operands, element, cpu, lanes):
@@ -78,10 +77,7 @@ def _scratch():
 
 @functools.cache
 def _arm_driver():
-    compiler, path = ARM_TOOLS[1], Path(_scratch().name) / "driver"
-    subprocess.run([compiler, "-x", "c", "-", "-o", path, "-ldl"], input=ARM_DRIVER, text=True, check=True)
-    loader = subprocess.check_output([compiler, "-print-file-name=ld-linux-aarch64.so.1"], text=True).strip()
-    return [ARM_TOOLS[0], "-L", Path(loader).resolve().parents[1], path]
+    return arm_program(ARM_DRIVER, Path(_scratch().name) / "driver")
 
 
 class Kernel:
