@@ -169,7 +169,7 @@ class Batch:
             "",
             "",
             "retry" if cut_short else "verified" if verified else "",
-            json.dumps([kernel.reason, result.candidates], separators=(",", ":")),
+            json.dumps([kernel.reason, result.candidates]),
         )
         try:
             self._folder.publish(record, winner.answer.outcome.files)

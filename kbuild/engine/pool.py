@@ -1,6 +1,7 @@
 """The local executor: forked workers, each job watched for its time and its memory."""
 
 import contextlib
+import math
 import os
 import select
 import time
@@ -17,8 +18,9 @@ from kbuild.engine.task import Outcome, Task
 _TICK = 0.05  # between looks at the running jobs
 # Jobs that take less than this wait in a busy worker's pipe, so that it never waits for its parent.
 _QUICK_SECONDS = 0.03
-_QUEUE_LENGTH = 8
-_QUEUE_BYTES = 96 << 10  # what a pipe surely holds
+_QUEUE_LENGTH = 12
+_QUEUE_BYTES = 128 << 10  # what a pipe surely holds
+_NAP_SECONDS = 0.02
 _STUCK_SECONDS = 0.25  # a job that takes longer gives up those behind it
 _LEAST_BUDGET = 256 << 20
 
@@ -50,6 +52,10 @@ class Pool:
 
     def wait(self, seconds: float) -> list[tuple[int, Outcome]]:
         milliseconds = 0 if self._ended else min(seconds, _TICK) * 1000
+        backlog = min(map(_load, self._slots.values()), default=0)
+        if milliseconds and backlog > _QUEUE_LENGTH // 2:
+            # Waking for each result would take a core from a worker, and run on cold caches.
+            time.sleep(min(seconds, min(self._pace.values(), default=0) * backlog / 2, _NAP_SECONDS))
         while events := self._poll.poll(milliseconds):
             for descriptor, _ in events:
                 self._receive(self._slots[descriptor])
@@ -83,32 +89,27 @@ class Pool:
 
     def _can_take(self, task: Task) -> bool:
         busy = self._busy()
-        if not busy:
-            return True
-        held = sum(max(slot.memory, slot.tasks[0].expected_memory) for slot in busy)
-        if (
-            held + task.expected_memory > (self._budget or _LEAST_BUDGET)
-            and held + task.expected_memory > self._limit()
-        ):
+        if len(busy) >= self.jobs and not self._queue_for(task, busy):
             return False
-        return len(busy) < self.jobs or self._queue_for(task) is not None
+        held = sum(max(slot.memory, slot.tasks[0].expected_memory) for slot in busy)
+        return not busy or self._fits(held + task.expected_memory)
 
-    def _queue_for(self, task: Task) -> Slot | None:
-        if task.files or max(self._pace.get(task.kind, 1.0), task.expected_seconds) > _QUICK_SECONDS:
+    def _queue_for(self, task: Task, busy: list[Slot]) -> Slot | None:
+        is_quick = max(self._pace.get(task.kind, math.inf), task.expected_seconds) <= _QUICK_SECONDS
+        if not is_quick or task.files or task.expected_memory > HOARD_BYTES:
             return None
         recent = time.monotonic() - _STUCK_SECONDS
-        able = (slot for slot in self._busy() if not slot.spent and slot.started > recent)
-        slot = min(able, key=lambda slot: len(slot.tasks), default=None)
-        if slot is None or len(slot.tasks) >= _QUEUE_LENGTH or task.expected_memory > HOARD_BYTES:
-            return None
-        return slot if _size(task) + sum(map(_size, list(slot.tasks)[1:])) <= _QUEUE_BYTES else None
+        slot = min((slot for slot in busy if slot.started > recent), key=_load, default=None)
+        has_room = slot and len(slot.tasks) < _QUEUE_LENGTH and slot.queued_bytes + task.size <= _QUEUE_BYTES
+        return slot if has_room else None
 
     def _slot_for(self, task: Task) -> Slot:
         for slot in self._slots.values():
             if not slot.tasks:
                 return slot
         if len(self._slots) >= self.jobs:
-            return self._queue_for(task) or min(self._busy(), key=lambda slot: len(slot.tasks))
+            busy = self._busy()
+            return self._queue_for(task, busy) or min(busy, key=_load)
         self._workshop.prepare(task)
         self._scratch = self._scratch or Scratch()
         lane = min(set(range(1, len(self._slots) + 2)) - {slot.lane for slot in self._slots.values()})
@@ -127,8 +128,8 @@ class Pool:
             self._bury(slot)
             return
         self._ended.append((task.id, outcome))
-        pace = self._pace.get(task.kind, 0.0)
-        self._pace[task.kind] = pace + (outcome.seconds - pace) / 8
+        pace = self._pace.get(task.kind, outcome.seconds)
+        self._pace[task.kind] = pace + (outcome.seconds - pace) / 4
         if slot.spent:
             self._stop(slot)
 
@@ -186,13 +187,13 @@ class Pool:
         trees = dict(zip(watched, processes.trees([slot.pid for slot in watched])))
         for slot, tree in trees.items():
             slot.memory = max(0, processes.private_memory(tree) - slot.floor)
-        if sum(slot.memory for slot in watched) > self._limit():
+        if not self._fits(sum(slot.memory for slot in watched)):
             for slot, tree in trees.items():
                 slot.memory = min(slot.memory, processes.proportional_memory(tree))
         for slot in watched:
             slot.peak = max(slot.peak, slot.memory)
         watched.sort(key=lambda slot: slot.memory)
-        while watched and sum(slot.memory for slot in watched) > self._limit():
+        while watched and not self._fits(sum(slot.memory for slot in watched)):
             slot = watched.pop()
             if slot.memory > self._limit():
                 used, budget = show_size(slot.memory), show_size(self._limit())
@@ -202,11 +203,15 @@ class Pool:
                 slot.tasks[0] = slot.tasks[0]._replace(expected_memory=2 * slot.memory)
                 self._stop(slot)
 
+    def _fits(self, memory: int) -> bool:
+        """Most builds never need to ask how much is free."""
+        return memory <= (self._budget or _LEAST_BUDGET) or memory <= self._limit()
+
     def _limit(self) -> int:
         if self._budget is None:
             self._budget = max(_LEAST_BUDGET, processes.free_memory() + sum(slot.memory for slot in self._busy()))
         return self._budget
 
 
-def _size(task: Task) -> int:
-    return 1024 + len(task.data) + sum(map(len, task.byproducts.values()))
+def _load(slot: Slot) -> int:
+    return len(slot.tasks)

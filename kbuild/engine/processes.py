@@ -4,7 +4,8 @@ import contextlib
 import os
 import signal
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+
+from kbuild.store import files
 
 # For cgroups of version 2 and 1: the mount, and the names for the limit, the use, and what is reclaimable.
 _CGROUPS = {
@@ -40,58 +41,45 @@ def _text(path: str) -> str:
         return file.read()
 
 
-def trees(roots: Sequence[int]) -> list[list[Any]]:
-    """Each of these processes with its descendants, as psutil has them."""
-    import psutil
-
+def trees(roots: Sequence[int]) -> list[list[int]]:
+    """Each of these processes with its descendants."""
     children: dict[int, list[int]] = {}
-    for pid in psutil.pids():
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb", buffering=0) as status:
-            children.setdefault(int(status.read(1024).rpartition(b")")[2].split(None, 2)[1]), []).append(pid)
-    found: list[list[Any]] = []
-    for root in roots:
-        pids = [root]
-        for pid in pids:
-            pids += children.pop(pid, ())
-        found.append([])
-        for pid in pids:
-            with contextlib.suppress(psutil.Error):
-                found[-1].append(psutil.Process(pid))
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError):
+            parent = files.read(f"/proc/{pid}/stat", 1024).rpartition(b")")[2].split(None, 2)[1]
+            children.setdefault(int(parent), []).append(int(pid))
+    found = [[root] for root in roots]
+    for tree in found:
+        for member in tree:
+            tree += children.pop(member, ())
     return found
 
 
-def private_memory(processes: Iterable[Any]) -> int:
+def private_memory(pids: Iterable[int]) -> int:
     """Resident bytes, without the libraries' pages, which all share."""
-    import psutil
-
-    total = 0
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            usage = process.memory_info()
-            total += usage.rss - usage.shared
-    return total
+    pages = 0
+    for pid in pids:
+        with contextlib.suppress(OSError, ValueError):
+            _, resident, shared, *_ = map(int, files.read(f"/proc/{pid}/statm", 1024).split())
+            pages += resident - shared
+    return pages * os.sysconf("SC_PAGE_SIZE")
 
 
-def proportional_memory(processes: Iterable[Any]) -> int:
+def proportional_memory(pids: Iterable[int]) -> int:
     """Counts a page once though forked processes share it, and is slow to take."""
     import psutil
 
     total = 0
-    for process in processes:
+    for pid in pids:
         with contextlib.suppress(psutil.Error):
-            total += process.memory_full_info().pss
+            total += psutil.Process(pid).memory_full_info().pss
     return total
-
-
-def own_private_memory() -> int:
-    _, resident, shared, *_ = map(int, _text("/proc/self/statm").split())
-    return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
 
 
 def kill_tree(root: int) -> None:
     """Each process is stopped before any is killed, so that none can start another unseen."""
     stopped: set[int] = set()
-    while fresh := {process.pid for process in trees([root])[0]} - stopped:
+    while fresh := set(trees([root])[0]) - stopped:
         for pid in fresh:
             send(pid, signal.SIGSTOP)
         stopped |= fresh

@@ -28,11 +28,12 @@ class Slot:
     def __init__(self, lane: int, scratch: str, workshop: worker.Workshop) -> None:
         self.lane = lane
         self.tasks: deque[Task] = deque()  # the first is running, and the others wait in the pipe
+        self.queued_bytes = 0
         self.started = 0.0
         self.memory = self.peak = 0
         self.unread = False  # it died before it had read its one task
         self.spent = False  # it is to be given no more
-        self.floor = processes.own_private_memory()
+        self.floor = processes.private_memory([os.getpid()])
         self._folder = tempfile.mkdtemp(dir=scratch)
         self._output = os.open(f"{self._folder}.log", os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
         context = multiprocess.get_context("fork")
@@ -50,6 +51,8 @@ class Slot:
     def give(self, task: Task) -> None:
         if not self.tasks:
             self._begin()
+        else:
+            self.queued_bytes += task.size
         self.tasks.append(task)
         try:
             self.connection.send_bytes(pickle.dumps(task))
@@ -71,6 +74,8 @@ class Slot:
         self.spent |= growth > HOARD_BYTES or outcome.status == "wrong"
         outcome = outcome._replace(memory=max(outcome.memory, self.peak), worker=f"worker {self.lane}")
         self._begin()
+        if len(self.tasks) > 1:
+            self.queued_bytes -= self.tasks[1].size
         return self.tasks.popleft(), outcome
 
     def ended(self, status: str, reason: str) -> Outcome:

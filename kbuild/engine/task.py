@@ -28,6 +28,11 @@ class Task(NamedTuple):
     def kind(self) -> str:
         return self.backend if self.files is None else VERIFYING
 
+    @property
+    def size(self) -> int:
+        """About how many bytes a task to compile takes in a pipe."""
+        return 2048 + len(self.data) + sum(map(len, self.byproducts.values()))
+
 
 class Outcome(NamedTuple):
     """How a task ended.

@@ -12,7 +12,6 @@ import stat
 import sys
 import tempfile
 import time
-import traceback
 from typing import Any
 
 from kbuild.backends.base import CompileError, Job, OptionError
@@ -159,6 +158,8 @@ def _run(task: Task, workshop: Workshop, clock: _Clock) -> Outcome:
     except MemoryError:
         return Outcome("stopped", "ran out of memory")
     except Exception as error:
+        import traceback
+
         return Outcome("failed", f"raised {type(error).__name__}: {error}", log=traceback.format_exc())
 
 

@@ -1,6 +1,7 @@
 """Whole files, with as few system calls as will do."""
 
 import contextlib
+import fcntl
 import os
 import time
 from collections.abc import Iterator
@@ -66,14 +67,23 @@ def is_settled(status: os.stat_result) -> bool:
 @contextlib.contextmanager
 def locked(path: str) -> Iterator[bool]:
     """Holds the lock if it can be had in a few seconds, and says whether it does."""
-    import filelock
+    with contextlib.ExitStack() as held:
+        try:
+            _lock(path, held)
+            is_held = True
+        except (OSError, NotImplementedError) as error:
+            log.debug(f"going on without the lock {path}: {error}")
+            is_held = False
+        yield is_held
 
-    lock = filelock.FileLock(path, timeout=_LOCK_SECONDS, mode=0o666)
+
+def _lock(path: str, held: contextlib.ExitStack) -> None:
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    held.callback(os.close, descriptor)
     try:
-        lock.acquire(poll_interval=0.002)
-    except (OSError, NotImplementedError) as error:
-        log.debug(f"going on without the lock {path}: {error}")
-    try:
-        yield lock.is_locked
-    finally:
-        lock.release()
+        # The same lock that filelock takes. Loading that costs as much as ten kernels, so it is only for waiting.
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        import filelock
+
+        held.enter_context(filelock.FileLock(path).acquire(_LOCK_SECONDS, poll_interval=0.002))

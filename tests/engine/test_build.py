@@ -31,7 +31,7 @@ def test_cache_hits_load_no_compiler_and_start_no_worker(project):
         lines = project.run("build", "src", "-o", "out").stderr.splitlines()
         return {line.rpartition("|")[2].strip().partition(".")[0] for line in lines}
 
-    slow = {"jsonschema", "numpy", "rich", "loguru", "dill", "dask", "fsspec"}
+    slow = {"jsonschema", "numpy", "rich", "loguru", "dill", "dask", "fsspec", "filelock"}
     cold = imported()
     assert {"multiprocess", "llvmlite"} <= cold and not slow - {"dill"} & cold
     project.forget_output()

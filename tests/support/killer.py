@@ -11,8 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-import filelock  # noqa: F401 - loaded once, so that the kills land in the build and not in its start-up
-
+# Loaded once, so that the kills land in the build and not in its start-up.
 import kbuild.cli.build
 import kbuild.engine.pool
 from tests.support.building import assert_whole, description
