@@ -11,6 +11,7 @@ from kbuild.engine.report import KernelResult, Report
 from kbuild.engine.request import Request, Text
 from kbuild.engine.sources import kernel_folder
 from kbuild.errors import KbuildError
+from kbuild.settings import read_dims
 
 Path = str | os.PathLike[str]
 _START_HELPER = "import sys; sys.path[:] = sys.argv[1:]; from kbuild.engine.helper import main; main()"
@@ -37,6 +38,7 @@ class Options(TypedDict, total=False):
     dump: Path
     trace: Path
     attrs: Mapping[str, Any]
+    dims: Mapping[str, int]
     on_kernel: Callable[[KernelResult], None]
 
 
@@ -69,6 +71,7 @@ def _run(request: Request, options: dict[str, Any]) -> Report:
     switches = {name: bool(options.pop(name, False)) for name in ("force", "dry_run")}
     request = request._replace(attrs=attrs and dict(attrs), dump=path("dump"), trace=path("trace"))
     request = request._replace(force=switches["force"], dry_run=switches["dry_run"])
+    request = request._replace(dims=read_dims((options.pop("dims", None) or {}).items()))
     call = pickle.dumps((request, options, config, on_kernel is not None))
     command = [sys.executable, "-P", "-c", _START_HELPER, *map(str, sys.path)]
     # In a group of its own, it hears of Ctrl-C only from here: leaving this block closes its input, which ends it.

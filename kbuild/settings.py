@@ -11,7 +11,7 @@ from kbuild import log
 from kbuild.errors import SettingsError
 
 FILE_NAME = "kbuild.toml"
-SELECTORS = ("block-dim", "first")
+SELECTORS = ("block-dim", "first", "fastest")
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 _BACKEND_VARIABLES = {"KBUILD_CPU": ("native", "cpu"), "KBUILD_AKG_PYTHON": ("akg", "python")}
 
@@ -148,6 +148,16 @@ def load_settings(flags: Mapping[str, Any] | None = None, config: str | None = N
         backends["tbe"] = place | backends.get("tbe", {})
     merged["backends"] = backends
     return Settings(**merged, tables=tuple(name for layer in files for name in layer.get("backends", ())))
+
+
+def read_dims(pairs: Iterable[tuple[str, Any]]) -> dict[str, int]:
+    dims: dict[str, int] = {}
+    for name, value in pairs:
+        if not name or not re.fullmatch(r"\d{1,18}", str(value)):
+            raise SettingsError(f"--dim takes NAME=V, where V is a whole number, 0 or more; not {name}={value}")
+        if dims.setdefault(name, int(value)) != int(value):
+            raise SettingsError(f"--dim gives {name} two values")
+    return dims
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -37,7 +37,9 @@ INSTANT = ("--backend=instant", "--target=cpu")
 SLEEPER = """
 [backends.sleeper]
 targets = ["cpu"]
-command = ["sh", "-c", 'k=${0##*/}; k=${k%.info}; sleep ${k#*_}; echo {} > "$1/$k.json"; echo > "$1/$k.so"', "{info}", "{out}"]
+command = [
+    "sh", "-c", 'k=${0##*/}; k=${k%.info}; sleep ${k#*_}; echo {} > "$1/$k.json"; echo > "$1/$k.so"', "{info}", "{out}"
+]
 """
 
 

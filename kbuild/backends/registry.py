@@ -37,11 +37,27 @@ class Registry:
     def __getitem__(self, name: str) -> Backend:
         """Raises `SettingsError` for an unknown name or wrong options."""
         if name not in self._made:
+            family, variant = self.split(name)
+            options = self.options.get(family, {})
+            if variant:
+                if variant not in (variants := self.variants(family)):
+                    hint = suggestion(variant, variants) if variants else "it has none"
+                    raise SettingsError(f"backend {family!r} has no variant {variant!r}; {hint}")
+                options = {**options, **variants[variant]}
             try:
-                self._made[name] = self._factory(name)(name, self.options.get(name, {}))
+                self._made[name] = self._factory(family)(name, options)
             except OptionError as error:
                 raise SettingsError(f"backend {name!r}: {error}") from None
         return self._made[name]
+
+    def split(self, name: str) -> tuple[str, str]:
+        """`native:rows` is the variant `rows` of `native`."""
+        family, _, variant = name.partition(":")
+        return (name, "") if name in self.options else (family, variant)
+
+    def variants(self, name: str) -> Mapping[str, Mapping[str, Any]]:
+        variants: Callable[[], Mapping[str, Mapping[str, Any]]] = getattr(self[name], "variants", dict)
+        return {} if self.split(name)[1] else variants()
 
     def names(self) -> list[str]:
         commands = (name for name, options in self.options.items() if "command" in options)

@@ -29,6 +29,9 @@ def main() -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _interrupt)
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # or a pipe would take a closed standard stream's number
+        os.set_inheritable(spare, True)
+    os.close(spare)
     for stream in (sys.stdout, sys.stderr):
         if stream:
             stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

@@ -4,7 +4,7 @@ import os
 from argparse import ArgumentParser, Namespace
 
 from kbuild.cli.display import Display
-from kbuild.cli.options import add_settings, setting_words, settings_from
+from kbuild.cli.options import add_dims, add_settings, dims_from, setting_words, settings_from
 from kbuild.engine.engine import Engine
 from kbuild.engine.request import Request
 
@@ -22,6 +22,7 @@ def add_build_options(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--trace", metavar="FILE", help="write every phase of every job, for Perfetto")
     parser.add_argument("--dump", metavar="DIR", help="compile, and keep each stage in DIR/KERNEL/BACKEND")
+    add_dims(parser)
     add_settings(parser)
 
 
@@ -32,8 +33,11 @@ def run(arguments: Namespace) -> int:
 def run_request(request: Request, arguments: Namespace) -> int:
     dump = arguments.dump and os.path.abspath(arguments.dump)
     request = request._replace(force=arguments.force, dry_run=arguments.dry_run, dump=dump, trace=arguments.trace)
+    request = request._replace(dims=dims_from(arguments))
     settings = settings_from(arguments)
-    display = Display(request, setting_words(arguments), arguments.json)
+    display = Display(
+        request, [*setting_words(arguments), *(f"--dim={dims}" for dims in arguments.dim)], arguments.json
+    )
     with Engine(settings) as engine:
         report = engine.build(request, display.kernel_ended)
     display.report(report)

@@ -4,7 +4,7 @@ import json
 from argparse import ArgumentParser, Namespace
 
 from kbuild.cli import drawing
-from kbuild.cli.options import add_settings, settings_from
+from kbuild.cli.options import add_dims, add_settings, dims_from, settings_from
 from kbuild.engine.explain import Explanation, explain
 from kbuild.engine.report import show_size
 
@@ -15,11 +15,12 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="DIR", help=where)
     parser.add_argument("--dot", metavar="FILE", help="write the graph for Graphviz")
     parser.add_argument("--json", action="store_true", help="print the explanation as JSON")
+    add_dims(parser)
     add_settings(parser)
 
 
 def run(arguments: Namespace) -> int:
-    found = explain(arguments.path, arguments.output, settings_from(arguments))
+    found = explain(arguments.path, arguments.output, settings_from(arguments), dims_from(arguments))
     if arguments.dot:
         with open(arguments.dot, "w", encoding="utf-8") as file:
             file.write(drawing.as_dot(found.description))
@@ -43,14 +44,17 @@ def _show(found: Explanation) -> None:
     print(f"{description.name}, written for {description.process}")
     for line in drawing.as_lines(description):
         print(f"  {line}")
-    rows = [("backend", "blockDim", "time", "memory", "result")]
+    rows = [("backend", "blockDim", "time", "memory", "a call", "result")]
     for one in found.candidates:
         blocks = "-" if one.block_dim is None else str(one.block_dim)
-        rows.append((one.backend, blocks, f"{one.seconds:.3f} s", show_size(one.memory), f"{one.status}: {one.reason}"))
+        call = "-" if one.call_seconds is None else f"{one.call_seconds * 1e6:.2f} us"
+        rows.append(
+            (one.backend, blocks, f"{one.seconds:.3f} s", show_size(one.memory), call, f"{one.status}: {one.reason}")
+        )
     width = max(len(row[0]) for row in rows)
     print()
     for row in rows:
-        print(f"{row[0]:<{width}}  {row[1]:>8}  {row[2]:>9}  {row[3]:>8}  {row[4]}")
+        print(f"{row[0]:<{width}}  {row[1]:>8}  {row[2]:>9}  {row[3]:>8}  {row[4]:>12}  {row[5]}")
     print(f"\nin {found.folder}: {f'it would be built, because {found.stale}' if found.stale else 'up to date'}")
     if found.last_built:
         print(f"it was last built because {found.last_built}")

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from kbuild import log
-from kbuild.settings import PLAIN, SELECTORS, Settings, load_settings
+from kbuild.settings import PLAIN, SELECTORS, Settings, load_settings, read_dims
 
 _SWITCH = {"action": "store_const", "const": True}
 _FLAGS: dict[str, dict[str, Any]] = {
@@ -30,6 +30,17 @@ def add_settings(parser: ArgumentParser, *names: str) -> None:
     for name in names or PLAIN:
         group.add_argument(*(["-j"] if name == "jobs" else []), _flag(name), **_FLAGS[name])
     group.add_argument("--config", metavar="FILE", help="read this in place of ./kbuild.toml")
+
+
+def add_dims(parser: ArgumentParser) -> None:
+    purpose = "specialise descriptions with unknown dimensions for these values"
+    parser.add_argument("--dim", action="append", default=[], metavar="NAME=V,...", help=purpose)
+
+
+def dims_from(arguments: Namespace) -> dict[str, int]:
+    """Raises `SettingsError`."""
+    parts = (item.partition("=") for listed in arguments.dim for item in listed.split(",") if item.strip())
+    return read_dims((name.strip(), value.strip()) for name, _, value in parts)
 
 
 def settings_from(arguments: Namespace) -> Settings:

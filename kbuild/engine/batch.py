@@ -9,7 +9,7 @@ from collections.abc import Callable
 from kbuild import log
 from kbuild.backends.registry import Registry
 from kbuild.engine.caches import Caches
-from kbuild.engine.contest import CUT_SHORT, Decision, contest
+from kbuild.engine.contest import Decision, contest
 from kbuild.engine.dispatch import Dispatcher, Ticket
 from kbuild.engine.plan import UNVERIFIED, Kernel, Plan
 from kbuild.engine.recipes import Recipes
@@ -39,6 +39,7 @@ class Batch:
         registry: Registry,
         caches: Caches,
         executor: Callable[[bool], Executor],
+        folder: Callable[[str], Folder],
         on_kernel: OnKernel | None,
     ) -> None:
         self._started = time.monotonic()
@@ -47,7 +48,7 @@ class Batch:
         self._trace = Trace(bool(request.trace))
         self._recipes = Recipes(settings, registry)
         with self._trace.phase("plan"):
-            self._folder = Folder(request.output)
+            self._folder = folder(request.output)
             self._plan = Plan(request, settings, self._recipes, self._folder)
         self._dispatcher = Dispatcher(
             request, settings.timeout, self._recipes, caches, executor, self._trace, self._keep
@@ -69,16 +70,18 @@ class Batch:
                 tickets.append(
                     Ticket(position, step, contest(step, self._recipes, self._registry, self._settings.verify))
                 )
+        interrupted = True
         try:
             if tickets:
                 self._check_output()
                 self._dispatcher.start(tickets)
                 del tickets
                 self._work()
+            interrupted = False
         finally:
             self._dispatcher.close()
             self._publish()
-            warnings += self._caches.flush()
+            warnings += self._caches.flush(in_haste=interrupted)
         self._amend()
         if self._request.trace:
             try:
@@ -127,6 +130,8 @@ class Batch:
                 refusal = outcome.reason if entrant.status == "refused" else ""
                 entry = Entry(outcome.files, outcome.byproducts, refusal, verified, outcome.seconds, outcome.memory)
                 self._caches.put(entrant.key, entry)
+        if decision.timing and decision.timing.status == "built" and not decision.timing.answer.cached:
+            self._caches.put(decision.timing.key, Entry(decision.timing.answer.outcome.files, {}))
         self._trace.add(MAIN, "store", start, time.time() - start, kernel=ticket.kernel.source.name)
         self._decided.append((ticket, decision))
 
@@ -156,19 +161,18 @@ class Batch:
                 return result._replace(kept_old=False)
             return result
         start = time.time()
-        cut_short = any(entrant.answer.outcome.status in CUT_SHORT for entrant in decision.entrants)
         verified = winner.answer.verified or result.verdict == "verified"
         record = Record(
             source.name,
             source.recorded_as,
             source.stamp,
             source.digest,
-            self._recipes.recipe(kernel.route, len(decision.entrants)),
-            winner.backend,
+            self._recipes.recipe(kernel.route, decision.consulted),
+            result.backend or "",
             "",
             "",
             "",
-            "retry" if cut_short else "verified" if verified else "",
+            "retry" if decision.is_provisional else "verified" if verified else "",
             json.dumps([kernel.reason, result.candidates]),
         )
         try:

@@ -52,9 +52,9 @@ class Caches:
         if self.local:
             self.local.counts[event] += 1
 
-    def flush(self) -> list[str]:
+    def flush(self, in_haste: bool) -> list[str]:
         """Ends a build, and returns warnings."""
-        warnings = list(self.shared.flush()) if self.shared else []
+        warnings = list(self.shared.flush()) if self.shared and not in_haste else []
         if self.local:
             trouble, self.local.trouble = self.local.trouble, ""
             self.local.flush()

@@ -1,6 +1,6 @@
 """Validates descriptions and asks the backends about them, without compiling."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from kbuild.backends.base import Job
@@ -21,7 +21,7 @@ class Finding(NamedTuple):
     refusals: dict[str, str]
 
 
-def check(paths: Iterable[str], settings: Settings) -> list[Finding]:
+def check(paths: Iterable[str], settings: Settings, dims: Mapping[str, int] | None = None) -> list[Finding]:
     registry = Registry.checked(settings)
     recipes = Recipes(settings, registry)
     findings = []
@@ -29,7 +29,7 @@ def check(paths: Iterable[str], settings: Settings) -> list[Finding]:
     for found in sources.find(paths):
         label = sources.label(found)
         try:
-            description = parse(sources.contents(found))
+            description = parse(sources.specialised(sources.contents(found), dims))
             digest, first = seen.setdefault(description.name, (description.digest, label))
             if digest != description.digest:
                 raise sources.name_clash(description.name, [first])

@@ -3,7 +3,6 @@
 import heapq
 import itertools
 import json
-import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -15,7 +14,7 @@ from kbuild.engine.contest import Answer, Ask, Contest, Decision
 from kbuild.engine.plan import FORCED, Kernel
 from kbuild.engine.recipes import Recipes
 from kbuild.engine.request import Request
-from kbuild.engine.task import VERIFYING, Executor, Outcome, Task
+from kbuild.engine.task import Executor, Outcome, Task
 from kbuild.engine.trace import MAIN, Trace
 from kbuild.store.cache import MISS
 from kbuild.store.entry import Entry
@@ -59,7 +58,7 @@ class Dispatcher:
         self._numbers = itertools.count()
         self._unseen: deque[Ticket] = deque()  # not yet looked up
         self._missed: list[Ticket] = []  # not in the local cache
-        self._queues: dict[bool, list[tuple[float, int, Ticket]]] = {False: [], True: []}
+        self._queues: dict[Executor, list[tuple[int, float, int, Ticket]]] = {}
         self._claimed: list[Ticket] = []  # by another build
         self._running: dict[Executor, dict[int, Ticket]] = {}
 
@@ -97,12 +96,12 @@ class Dispatcher:
         while self.is_busy:
             tickets = [*self._unseen, *self._missed, *self._claimed]
             for queue in self._queues.values():
-                tickets += [ticket for _, _, ticket in queue]
+                tickets += [ticket for *_, ticket in queue]
             for executor, running in self._running.items():
                 tickets += running.values()
                 executor.cancel()
             self._unseen, self._missed, self._claimed = deque(), [], []
-            self._queues, self._running = {False: [], True: []}, {}
+            self._queues, self._running = {}, {}
             for ticket in tickets:
                 self._answer(ticket, Answer(Outcome("stopped", reason)))
 
@@ -123,7 +122,8 @@ class Dispatcher:
             self._unseen.append(ticket)
 
     def _hit(self, ticket: Ticket, entry: Entry) -> None:
-        self._caches.count("hits")
+        if ticket.ask.files is None:
+            self._caches.count("hits")
         status = "refused" if entry.refusal else "built"
         outcome = Outcome(status, entry.refusal, entry.files, entry.byproducts, "", entry.seconds, entry.memory)
         self._answer(ticket, Answer(outcome, True, entry.verified))
@@ -131,7 +131,7 @@ class Dispatcher:
     def _look_up(self) -> None:
         for _ in range(min(len(self._unseen), _LOOKUPS_AT_ONCE)):
             ticket = self._unseen.popleft()
-            if ticket.ask.files is not None or ticket.kernel.reason == FORCED:
+            if not ticket.ask.key or ticket.kernel.reason == FORCED:
                 self._enqueue(ticket)
                 continue
             start = time.time()
@@ -158,24 +158,24 @@ class Dispatcher:
         known = sum(self._history.expect(backend, source.name)[0] for backend in ticket.kernel.route.backends)
         local = ticket.ask.files is not None or bool(self._request.dump)
         # A kernel that is under way goes first, since its products are held in memory until it is decided.
-        rank = -math.inf if ticket.under_way else -(known or source.size * _SECONDS_PER_BYTE)
-        heapq.heappush(self._queues[local], (rank, next(self._numbers), ticket))
+        # Timings, which need the pool to themselves, collect behind those and then run one after the other.
+        urgency = 1 if ticket.ask.timing else 0 if ticket.under_way else 2
+        rank = (urgency, -(known or source.size * _SECONDS_PER_BYTE), next(self._numbers))
+        heapq.heappush(self._queues.setdefault(self._executor(local), []), (*rank, ticket))
 
     def _hand_out(self) -> None:
         claimed, self._claimed = self._claimed, []
         for ticket in claimed:
             self._enqueue(ticket)
-        for local in (True, False):
-            queue = self._queues[local]
+        for executor, queue in self._queues.items():
             while queue:
-                ticket = queue[0][2]
+                ticket = queue[0][-1]
                 try:
                     ticket.task = task = ticket.task or self._task(ticket)
                 except DescriptionError as error:
                     heapq.heappop(queue)
                     self._answer(ticket, Answer(Outcome("invalid", str(error))))
                     continue
-                executor = self._executor(local)
                 if not executor.has_room(task):
                     break
                 heapq.heappop(queue)
@@ -186,7 +186,7 @@ class Dispatcher:
     def _is_ours(self, ticket: Ticket) -> bool:
         """Claims the job. If another build is compiling it, or has just done so, that build's result is used."""
         key = ticket.ask.key
-        if ticket.ask.files is None and ticket.kernel.reason != FORCED:
+        if key and ticket.kernel.reason != FORCED:
             if self._caches.claim(key):
                 ticket.claims.append(key)
             elif not ticket.claims:  # two builds must not wait for each other
@@ -212,9 +212,10 @@ class Dispatcher:
             json.loads(attrs) if attrs != "{}" else {},
             dict(ask.byproducts),
             self._timeout,
-            *self._history.expect(_job_kind(ask), name),
+            *self._history.expect(ask.kind, name),
             self._request.dump and f"{self._request.dump}/{name}/{ask.backend}",
             None if ask.files is None else dict(ask.files),
+            ask.timing,
         )
 
     def _finish(self, ticket: Ticket, outcome: Outcome) -> None:
@@ -223,12 +224,8 @@ class Dispatcher:
         for span in outcome.spans:
             self._trace.add(outcome.worker, *span, kernel=name, backend=ask.backend, memory=outcome.memory)
         if outcome.seconds:
-            self._history.note(_job_kind(ask), name, outcome.seconds, outcome.memory)
+            self._history.note(ask.kind, name, outcome.seconds, outcome.memory)
         if ask.files is None:
             self._caches.count(MISS + ticket.kernel.reason.partition(":")[0])
         ticket.under_way = True
         self._answer(ticket, Answer(outcome))
-
-
-def _job_kind(ask: Ask) -> str:
-    return ask.backend if ask.files is None else VERIFYING

@@ -1,6 +1,7 @@
 """The engine, which every entrance goes through."""
 
 import importlib
+import os
 from types import TracebackType
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from kbuild.engine.task import Executor, SharedCache
 from kbuild.errors import SettingsError
 from kbuild.settings import Settings
 from kbuild.store.cache import Cache
+from kbuild.store.folder import Folder
 
 # The settings that bring in the extra `cluster`. Each names a function of the settings and the registry.
 _EXTRAS = {
@@ -32,6 +34,7 @@ class Engine:
         self.settings = settings
         self.registry = Registry.checked(settings)
         self._pool: Executor | None = None
+        self._folder: Folder | None = None
         self._cluster: Executor | None = self._extra("cluster")
         shared: SharedCache | None = self._extra("remote_cache")
         local = Cache(settings.cache_dir, settings.cache_size) if settings.cache_dir and not settings.no_cache else None
@@ -39,10 +42,11 @@ class Engine:
 
     def build(self, request: Request, on_kernel: OnKernel | None = None) -> Report:
         """`on_kernel` is called as each kernel ends, once its files are in place. Raises `KbuildError`."""
-        return Batch(request, self.settings, self.registry, self._caches, self._executor, on_kernel).run()
+        return Batch(request, self.settings, self.registry, self._caches, self._executor, self._open, on_kernel).run()
 
     def rest(self) -> None:
         """Lets the workers go. The next job starts new ones."""
+        self._folder = None
         if self._pool:
             self._pool.close()
 
@@ -57,6 +61,14 @@ class Engine:
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
+
+    def _open(self, path: str) -> Folder:
+        """A series of requests for one folder reads its manifest once."""
+        if self._folder and self._folder.path == os.path.abspath(path):
+            self._folder.manifest.refresh()
+        else:
+            self._folder = Folder(path)
+        return self._folder
 
     def _executor(self, local: bool) -> Executor:
         if self._cluster and not local:

@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kbuild.description import Description, DescriptionError, parse
@@ -25,7 +25,7 @@ class Explanation(NamedTuple):
     candidates: Sequence[Candidate]
 
 
-def explain(path: str, output: str | None, settings: Settings) -> Explanation:
+def explain(path: str, output: str | None, settings: Settings, dims: Mapping[str, int] | None) -> Explanation:
     """A kernel that is not up to date is built in a temporary folder, to learn of its candidates."""
     try:
         text = Text(sources.contents(path), path)
@@ -37,14 +37,19 @@ def explain(path: str, output: str | None, settings: Settings) -> Explanation:
     manifest = Folder(output).manifest
     record = manifest.records.get(description.name)
     recipe = manifest.recipes.get(record.recipe, {}) if record else {}
-    request = Request([text], output, json.loads(recipe.get("attrs", "{}")))
+    dims = dims or json.loads(recipe.get("dims") or "{}")
+    request = Request([text], output, json.loads(recipe.get("attrs", "{}")), dims)
     last_built, candidates = _story(record)
     with Engine(settings._replace(target="cpu") if recipe.get("retarget") else settings) as engine:
         (kernel,) = engine.build(request._replace(dry_run=True)).kernels
+        if kernel.error:
+            raise KbuildError(kernel.error)
         if not kernel.in_place or not candidates:
             with tempfile.TemporaryDirectory(prefix="kbuild-") as trial:
-                candidates = engine.build(request._replace(output=trial)).kernels[0].candidates
-    return Explanation(description, output, kernel.reason, last_built, candidates)
+                (built,) = engine.build(request._replace(output=trial)).kernels
+            if not (candidates := built.candidates):
+                raise KbuildError(built.error)
+    return Explanation(parse(sources.specialised(text.data, dims)), output, kernel.reason, last_built, candidates)
 
 
 def _story(record: Record | None) -> tuple[str, Sequence[Candidate]]:

@@ -1,13 +1,14 @@
 """Decides which kernels are already in place, and why each of the others is not."""
 
 import fnmatch
+import json
 import os
 import stat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kbuild.description import DescriptionError
 from kbuild.engine import sources
-from kbuild.engine.recipes import Recipes, Route, canonical_attrs
+from kbuild.engine.recipes import DIMS_CHANGED, Recipes, Route, canonical_attrs
 from kbuild.engine.report import KernelResult
 from kbuild.engine.request import Request, Text
 from kbuild.engine.sources import Unreadable
@@ -27,6 +28,7 @@ class Source(NamedTuple):
     name: str
     process: str
     digest: str
+    dynamic: bool
     recorded_as: str
     stamp: str
     size: int
@@ -60,6 +62,7 @@ class Plan:
         self._records, self._old_recipes = folder.manifest.records, folder.manifest.recipes
         self._by_source = {record.source: record for record in self._records.values()}
         self._attrs = canonical_attrs(request.attrs or {})
+        self._dims = json.dumps(dict(request.dims), sort_keys=True) if request.dims else ""
         self._changes: dict[tuple[str, Route], str] = {}
         self._absolute: dict[str, str] = {}
         self._held = 0
@@ -111,17 +114,18 @@ class Plan:
             try:
                 status = os.stat(path)
                 if str(files.stamp(status)) == record.source_stamp:
-                    known = (record.name, recipe["written_for"], record.digest, recorded_as, record.source_stamp)
+                    known = (record.name, recipe["written_for"], record.digest, False, recorded_as, record.source_stamp)
                     return Source(path, *known, status.st_size, None)
             except OSError:
                 pass
         data, status = sources.read(path)
-        stamp = sources.source_stamp(status)
+        glance = sources.glance(data)
+        stamp = "" if glance.dynamic else sources.source_stamp(status)  # what it stands for depends on --dim
         self._held += len(data)
         if not stat.S_ISREG(status.st_mode):
-            return Source(path, *sources.glance(data), "", "", len(data), data)
-        held = data if self._held < _HELD_BYTES else None
-        return Source(path, *sources.glance(data), recorded_as, stamp, len(data), held)
+            return Source(path, *glance, "", "", len(data), data)
+        held = data if self._held < _HELD_BYTES or glance.dynamic else None
+        return Source(path, *glance, recorded_as, stamp, len(data), held)
 
     def _spell(self, path: str) -> str:
         """Absolute, but for a file in the output folder, which moves with it."""
@@ -142,32 +146,42 @@ class Plan:
         if name in self._rivals:
             return self._failure(source.label, sources.name_clash(name, self._rivals[name]))
         old = self._records.get(name)
-        retarget, attrs = self._settings.target == "cpu", self._attrs
-        if self._request.in_place and old and (recipe := self._old_recipes.get(old.recipe)):
+        recipe = self._old_recipes.get(old.recipe) if old else None
+        retarget, attrs, dims = self._settings.target == "cpu", self._attrs, self._dims
+        if self._request.in_place and recipe:
+            dims = dims or recipe.get("dims", "")
             retarget = retarget or recipe["retarget"]
             attrs = recipe["attrs"] if self._request.attrs is None else attrs
-        route = self._recipes.route(name, source.process, retarget, attrs)
+        if not source.dynamic:
+            dims = ""
+        elif dims:
+            try:
+                data = sources.specialised(source.data or b"", json.loads(dims))
+            except DescriptionError as error:
+                error.kernel = name
+                return self._failure(source.label, error)
+            source = source._replace(digest=sources.glance(data).digest, data=data)
+        route = self._recipes.route(name, source.process, retarget, attrs, dims)
         if self._request.force or self._request.dump:
             return Kernel(source, route, FORCED, old)
         if old is None:
             return Kernel(source, route, NEW, old)
-        if reason := self._staleness(source, route, old):
+        if reason := self._staleness(source, route, old, recipe):
             return Kernel(source, route, reason, old)
         if not (files_stamp := self._folder.intact_stamp(old)):
             return Kernel(source, route, "a file is missing or was changed", old)
         if self._settings.verify and old.state != "verified":
             return Kernel(source, route, UNVERIFIED, old)
-        origin = (source.recorded_as, source.stamp) if source.stamp else (old.source, old.source_stamp)
+        origin = (source.recorded_as, source.stamp) if source.recorded_as else (old.source, old.source_stamp)
         if files_stamp != old.files_stamp or origin != (old.source, old.source_stamp):
             self.amended.append((old, old._replace(source=origin[0], source_stamp=origin[1], files_stamp=files_stamp)))
         verdict = "verified" if self._settings.verify else None
         return KernelResult(name, "cached", old.backend, None, source.label, True, "", verdict)
 
-    def _staleness(self, source: Source, route: Route, old: Record) -> str:
+    def _staleness(self, source: Source, route: Route, old: Record, recipe: dict[str, Any] | None) -> str:
         if old.digest != source.digest:
-            return "the description changed"
+            return DIMS_CHANGED if recipe and recipe.get("dims", "") != route.dims else "the description changed"
         if (change := self._changes.get((old.recipe, route))) is None:
-            recipe = self._old_recipes.get(old.recipe)
             change = self._recipes.change(recipe, route) if recipe else "its record is damaged"
             self._changes[old.recipe, route] = change
         return change or ("a backend was cut short last time" if old.state == "retry" else "")

@@ -48,7 +48,12 @@ class Pool:
         try:
             self._slot_for(task).give(task)
         except OSError as error:
-            self._ended.append((task.id, Outcome("stopped", f"no worker could be started: {error}")))
+            if self._slots:
+                self.jobs = len(self._slots)
+                log.warning(f"going on with {self.jobs} workers, because no more could be started: {error.strerror}")
+                self._returned.append(task)
+            else:
+                self._ended.append((task.id, Outcome("stopped", f"no worker could be started: {error}")))
 
     def wait(self, seconds: float) -> list[tuple[int, Outcome]]:
         milliseconds = 0 if self._ended else min(seconds, _TICK) * 1000
@@ -89,6 +94,8 @@ class Pool:
 
     def _can_take(self, task: Task) -> bool:
         busy = self._busy()
+        if busy and (task.timing or busy[0].tasks[0].timing):
+            return False
         if len(busy) >= self.jobs and not self._queue_for(task, busy):
             return False
         held = sum(max(slot.memory, slot.tasks[0].expected_memory) for slot in busy)

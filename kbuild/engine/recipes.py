@@ -11,6 +11,7 @@ from kbuild.backends.registry import Registry
 from kbuild.settings import Settings
 from kbuild.store.manifest import recipe_id
 
+DIMS_CHANGED = "the dimensions changed"
 _KEY_VERSION = 1
 _DEFAULT_BACKENDS = {"cpu": ("native",), "cuda": ("akg",), "aicore": ("akg", "tbe")}
 _ATTRS_WITHOUT_EFFECT = ("compile_cache", "log_level")
@@ -24,7 +25,8 @@ class Route(NamedTuple):
     attrs: str  # canonical JSON
     backends: tuple[str, ...]
     select: str
-    after_refusal_only: bool = False  # a later backend is not tried when an earlier one fails
+    dims: str  # as JSON, if the description was specialised
+    after_refusal_only: bool  # a later backend is not tried when an earlier one fails
 
     @property
     def process(self) -> str:
@@ -52,13 +54,13 @@ class Recipes:
         self.by_id: dict[str, dict[str, Any]] = {}
         self.faults: dict[str, str] = {}  # why a backend has no identity
 
-    def route(self, name: str, written_for: str, retarget: bool, attrs: str) -> Route:
+    def route(self, name: str, written_for: str, retarget: bool, attrs: str, dims: str = "") -> Route:
         chosen = self._settings.backend
         for glob, backends in self._settings.kernels:
             if fnmatch.fnmatchcase(name, glob):
                 chosen = backends
                 break
-        key = (written_for, retarget, attrs, chosen)
+        key = (written_for, retarget, attrs, dims, chosen)
         if key not in self._routes:
             process = "cpu" if retarget else written_for
             has_akg = bool(self._settings.backends.get("akg", {}).get("python"))
@@ -66,7 +68,7 @@ class Recipes:
             select = self._settings.select or ("first" if process == "cpu" else "block-dim")
             backends = chosen or _DEFAULT_BACKENDS[process] + spare
             only_refused = bool(spare) and not chosen
-            self._routes[key] = Route(written_for, retarget, attrs, backends, select, only_refused)
+            self._routes[key] = Route(written_for, retarget, attrs, backends, select, dims, only_refused)
         return self._routes[key]
 
     def identity(self, backend: str) -> dict[str, str]:
@@ -100,6 +102,7 @@ class Recipes:
                 "written_for": route.written_for,
                 "retarget": route.retarget,
                 "select": route.select,
+                "dims": route.dims,
                 "backends": list(backends),
                 "attrs": route.attrs if any(self.attrs_for(backend, route) != "{}" for backend in backends) else "{}",
                 "identities": {backend: self.identity(backend) for backend in backends},
@@ -114,6 +117,8 @@ class Recipes:
         new = self.by_id[self.recipe(route, len(old["backends"] if stops_early else route.backends))]
         if old["retarget"] != new["retarget"]:
             return "the target changed"
+        if bool(old.get("dims")) != bool(new["dims"]):  # other values make another description
+            return DIMS_CHANGED
         if old["backends"] != new["backends"]:
             return f"the backends changed: from {_listed(old['backends'])} to {_listed(route.backends)}"
         for backend, parts in new["identities"].items():

@@ -15,6 +15,7 @@ class Candidate(NamedTuple):
     seconds: float = 0.0
     memory: int = 0  # the peak, in bytes
     cached: bool = False
+    call_seconds: float | None = None  # of one call of the kernel, if it was timed
 
 
 class KernelResult(NamedTuple):

@@ -15,8 +15,11 @@ class Request(NamedTuple):
     sources: Sequence[str | Text]  # files, folders to search for *.info, and descriptions
     output: str = "kernel_meta"
     attrs: Mapping[str, Any] | None = None  # the framework's build attributes
+    dims: Mapping[str, int] | None = (
+        None  # values for unknown dimensions; the descriptions that have any are specialised
+    )
     # `output` is brought up to date: the descriptions that its manifest names are sources too, and each kernel keeps
-    # the target and the attributes that it was built with, unless others are given.
+    # the target, attributes and dimensions that it was built with, unless others are given.
     in_place: bool = False
     only: Sequence[str] = ()  # globs on the kernels' names
     force: bool = False

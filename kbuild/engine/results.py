@@ -1,10 +1,11 @@
 """Turns a contest's decision into what the report says of the kernel."""
 
 import contextlib
+import json
 import os
 
-from kbuild.description import DescriptionError, parse
-from kbuild.engine.contest import Decision, Entrant
+from kbuild.description import Description, DescriptionError
+from kbuild.engine.contest import DUPLICATE, Decision, Entrant
 from kbuild.engine.plan import Kernel
 from kbuild.engine.report import KernelResult
 from kbuild.store.folder import Folder
@@ -15,26 +16,29 @@ _TAIL_CHARACTERS = 2000
 
 def result_of(kernel: Kernel, decision: Decision, folder: Folder) -> KernelResult:
     source, winner = kernel.source, decision.winner
-    candidates = tuple(entrant.candidate() for entrant in decision.entrants)
+    candidates = tuple(entrant.candidate() for entrant in decision.entrants if entrant.status != DUPLICATE)
     logs = [(e.backend, text) for e in decision.entrants if e.status in ("failed", "wrong") and (text := _log(e))]
     log = folder.write_log(source.name, "".join(f"== {name} ==\n{text}\n" for name, text in logs)) if logs else None
     judged = winner or next((entrant for entrant in decision.entrants if entrant.verdict), None)
     verdict, why = (judged.verdict.status, judged.verdict.reason) if judged and judged.verdict else (None, "")
     status = "failed" if winner is None else "cached" if winner.answer.cached else "built"
-    backend = winner.backend if winner else None
+    backend = winner.family if winner else None
     result = KernelResult(
         source.name, status, backend, None, source.label, False, kernel.reason, verdict, why, candidates
     )
     if winner:
         return result._replace(log=log) if log else result
-    causes = decision.fault or "\n".join(map(_cause, decision.entrants))
+    causes = decision.fault or "\n".join(
+        _cause(entrant) for entrant in decision.entrants if entrant.status != DUPLICATE
+    )
     return as_failure(result._replace(log=log), kernel, causes, folder)
 
 
 def as_failure(result: KernelResult, kernel: Kernel, cause: str, folder: Folder) -> KernelResult:
     layer = ""
-    with contextlib.suppress(DescriptionError):
-        layer = parse(kernel.read()).layer
+    # Not parsed, since that may be what took too long.
+    with contextlib.suppress(DescriptionError, AttributeError, TypeError):
+        layer = Description("", "", json.loads(kernel.read()), "", False, None, "").layer
     kept_old = os.path.isfile(f"{folder.path}/{result.name}.json")
     error = f"{result.source}: {cause}"
     return result._replace(status="failed", backend=None, error=error, layer=layer, kept_old=kept_old)

@@ -81,7 +81,7 @@ class Slot:
     def ended(self, status: str, reason: str) -> Outcome:
         """The outcome of the running task, which will not answer."""
         seconds = time.monotonic() - self.started
-        span = ("compile" if self.tasks[0].files is None else "verify", time.time() - seconds, seconds)
+        span = (self.tasks[0].phase, time.time() - seconds, seconds)
         log = worker.read_output(self._output)
         return Outcome(status, reason, {}, {}, log, seconds, self.peak, [span], f"worker {self.lane}")
 

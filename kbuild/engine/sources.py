@@ -3,7 +3,7 @@
 import json
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from kbuild.description import MAX_BYTES, DescriptionError, canonical, parse
@@ -25,6 +25,7 @@ class Glance(NamedTuple):
     name: str
     process: str
     digest: str
+    dynamic: bool
 
 
 def find(sources: Iterable[str | Text]) -> Iterator[str | Text | Unreadable]:
@@ -127,8 +128,18 @@ def glance(data: bytes) -> Glance:
         name, process = document["op"], document["process"]
         is_plain = name.isprintable() and "/" not in name and 0 < len(name.encode()) <= MAX_NAME_BYTES
         if is_plain and process in ("cpu", "cuda", "aicore"):
-            return Glance(name, process, canonical.digest(document))
+            shapes = (tensor["shape"] for group in document["input_desc"] or () for tensor in group)
+            return Glance(name, process, canonical.digest(document), any(min(s, default=0) < 0 for s in shapes))
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         pass
     description = parse(data)
-    return Glance(description.name, description.process, description.digest)
+    return Glance(description.name, description.process, description.digest, description.dynamic)
+
+
+def specialised(data: bytes, dims: Mapping[str, int] | None) -> bytes:
+    """The description that is built in this one's place. Raises `DescriptionError`."""
+    if not dims or not glance(data).dynamic:
+        return data
+    from kbuild.description.specialise import specialise
+
+    return specialise(parse(data), dims)

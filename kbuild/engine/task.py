@@ -3,8 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-VERIFYING = "(verify)"  # the kind of task that is no backend's
 Span = tuple[str, float, float]  # a phase, its start in seconds since the epoch, and its length
+
+
+def kind_of(backend: str, files: object, timing: bool) -> str:
+    """Tasks of one kind need the same start-up, and take alike times."""
+    return backend if files is None else "(time)" if timing else "(verify)"
 
 
 class Task(NamedTuple):
@@ -23,10 +27,17 @@ class Task(NamedTuple):
     expected_memory: int = 0
     dump: str | None = None  # a folder on the host that asks
     files: dict[str, bytes] | None = None
+    timing: bool = (
+        False  # `files` are libraries to time while nothing else runs; it "builds" a `.json` of their seconds
+    )
 
     @property
     def kind(self) -> str:
-        return self.backend if self.files is None else VERIFYING
+        return kind_of(self.backend, self.files, self.timing)
+
+    @property
+    def phase(self) -> str:
+        return "compile" if self.files is None else "time" if self.timing else "verify"
 
     @property
     def size(self) -> int:

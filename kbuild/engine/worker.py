@@ -4,6 +4,7 @@ import ctypes
 import functools
 import gc
 import importlib
+import json
 import os
 import pickle
 import resource
@@ -148,9 +149,11 @@ def _run(task: Task, workshop: Workshop, clock: _Clock) -> Outcome:
         description = parse(task.data)
         clock.end("parse")
         try:
-            return _compile(task, description, workshop.registry) if task.files is None else _verify(task, description)
+            if task.files is None:
+                return _compile(task, description, workshop.registry)
+            return _time(task, description) if task.timing else _verify(task, description)
         finally:
-            clock.end("compile" if task.files is None else "verify")
+            clock.end(task.phase)
     except DescriptionError as error:
         return Outcome("invalid", str(error))
     except CompileError as error:
@@ -181,6 +184,15 @@ def _dump(folder: str, name: str, data: bytes) -> None:
             file.write(data)
     except OSError as error:
         raise CompileError(f"could not dump into {folder}: {error.strerror}") from None
+
+
+def _time(task: Task, description: Description) -> Outcome:
+    if description.graph is None or description.dynamic:
+        return Outcome("refused", "only a static graph can be timed")
+    from kbuild.reference.timing import time_kernels
+
+    timings = time_kernels(description, list((task.files or {}).values()), len(os.sched_getaffinity(0)))
+    return Outcome("built", files={".json": json.dumps(timings.seconds).encode()})
 
 
 def _verify(task: Task, description: Description) -> Outcome:

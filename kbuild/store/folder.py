@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import signal
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -69,6 +70,8 @@ class Folder:
                     if name.endswith(".tmp"):  # of a build that was killed
                         files.remove(f"{self._own}/{name}")
             self.manifest.refresh()
+            # An interrupt waits, so that the files and the manifest agree.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
             try:
                 yield
             finally:
@@ -77,6 +80,8 @@ class Folder:
                     self.manifest.add(added, recipes, gone)
                 except OSError as error:
                     log.warning(f"{self.manifest.path} could not be written: {error.strerror}")
+                finally:
+                    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def publish(self, record: Record, contents: Mapping[str, bytes]) -> None:
         """Raises `OSError`. If that is for lack of room, the old kernel is still whole."""

@@ -47,6 +47,11 @@ class NativeBackend:
             "schedules": repr(list(self._pins.items())),
         }
 
+    def variants(self) -> Mapping[str, Mapping[str, Any]]:
+        from kbuild.backends.native.schedules import NAMES
+
+        return {schedule: {"schedules": {"*": schedule}} for schedule in NAMES}
+
     def prepare(self) -> None:
         from kbuild.backends.native import compiler, entry  # noqa: F401
 

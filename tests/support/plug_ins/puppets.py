@@ -77,3 +77,24 @@ class Liar:
         text = json.dumps(job.description.document)
         lie = text.replace("[8]", "[80000000]") if "crash" in job.description.name else text.replace('"Add"', '"Sub"')
         return self.native.compile(job._replace(description=parse(lie.encode())))
+
+
+class Dawdler(Liar):
+    """Builds a right kernel the long way round: it first works out a large sum that does not matter."""
+
+    def compile(self, job):
+        from kbuild.description import parse
+        from tests.support.describe import Sketch
+
+        sketch = Sketch(job.description.name)
+        x = sketch.input([8])
+        grid = sketch.op(
+            "BroadcastTo", sketch.op("Tanh", x), sketch.constant([200_000, 8], "int64"), shape=[200_000, 8]
+        )
+        total = sketch.op("ReduceSum", grid, sketch.constant([0], "int64"), shape=[8], keep_dims=False)
+        wasted = sketch.op(
+            "Select", sketch.op("Less", total, sketch.constant(-1e9), dtype="bool"), total, x, dtype="float32"
+        )
+        return self.native.compile(
+            job._replace(description=parse(sketch.text(sketch.op("Add", wasted, sketch.constant(1.0)))))
+        )
