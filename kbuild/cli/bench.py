@@ -65,4 +65,4 @@ def _print_table(found: Sequence[Measurement], backends: Sequence[str]) -> None:
     Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 400).print(table)
     for row in found:
         for backend, error in row.errors.items():
-            print(f"{row.name}: {backend}: {error}")
+            print(f"{row.name}: {backend}: {error.splitlines()[0]}")

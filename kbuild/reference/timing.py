@@ -9,6 +9,7 @@ import numpy as np
 
 from kbuild.description import Description
 from kbuild.reference.arrays import Array
+from kbuild.reference.evaluation import results_of
 from kbuild.reference.harness import Harness
 from kbuild.reference.kernel import Kernel
 from kbuild.reference.samples import sample_inputs
@@ -21,18 +22,17 @@ _BUDGET_SECONDS = 0.5  # for each kernel; a slow one gets fewer turns, but at le
 class Timings(NamedTuple):
     seconds: list[float]  # of one call of each kernel, in its best turn
     floor: float  # of copying half of `moved_bytes`, which reads and writes that many in all
-    moved_bytes: int
+    moved_bytes: int  # of the tensors that the kernel touches, each counted once
 
 
 def time_kernels(description: Description, libraries: Sequence[bytes], threads: int = 1) -> Timings:
     """The kernels take turns on the same buffers. A wrong one can kill the process: verify them first."""
     graph = description.graph
     assert graph is not None, "only a description with a graph has sample inputs"
-    read = {x.id for op in graph.ops for x in op.inputs} | {
-        output.source.id for output in graph.outputs if output.source
-    }
-    moved = sum(x.nbytes for x in graph.inputs if x.id in read) + sum(x.nbytes for x in graph.writes.values())
-    moved += sum(output.declared.nbytes for output in graph.outputs if output.source)
+    results = [output for output in graph.outputs if output.source]
+    used = {x.id for op in graph.ops for x in op.inputs} | {x.id for x in results_of(graph)}
+    used |= {graph.inputs[position].id for position in graph.writes}
+    moved = sum(x.nbytes for x in graph.inputs if x.id in used) + sum(output.declared.nbytes for output in results)
 
     buffers = [_placed(tensor.nbytes) for tensor in (*graph.inputs, *(output.declared for output in graph.outputs))]
     for buffer, sample in zip(buffers, sample_inputs(graph)):

@@ -1,6 +1,6 @@
 """Emits the terms of a nest, each in the outermost loop that it can be in."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from kbuild.backends.native import formats, nodes, operations, vectors
@@ -8,11 +8,12 @@ from kbuild.backends.native.frame import Frame
 from kbuild.backends.native.indexing import Index, as_value, plus, times
 from kbuild.backends.native.ir import Lines, Value
 from kbuild.backends.native.layout import Access
-from kbuild.backends.native.nest import Nest, Term, dims_of
+from kbuild.backends.native.nest import Nest, Store, Term, dims_of
 from kbuild.backends.native.nodes import Buffer
 from kbuild.description.dtypes import INT64
 
 T = TypeVar("T")
+_POINTERS_IN_REGISTERS = 10
 
 
 class Lanes(NamedTuple):
@@ -33,15 +34,22 @@ class _Scope(NamedTuple):
     known: dict[Any, Any]
 
 
+def _is_early(store: Store) -> bool:
+    return store.buffer.is_scratch and not store.reduction
+
+
 class Evaluator:
-    def __init__(self, frame: Frame, nest: Nest, provided: Buffer | None = None) -> None:
-        """Loads from `provided` get their values through `provide`."""
+    def __init__(self, frame: Frame, nest: Nest) -> None:
         self.code = frame.code
         self.lanes = _SCALAR
         self._nest = nest
-        self._pointers = {
-            buffer: frame.pointer(buffer) for buffer in dict.fromkeys(nest.buffers) if buffer is not provided
-        }
+        self._early: dict[Term, list[Store]] = {}
+        for store in filter(_is_early, nest.stores):
+            self._early.setdefault(store.term, []).append(store)
+        self._frame = frame
+        # With more pointers than registers, finding one where it is used is cheaper than spilling it, also for LLVM.
+        buffers = [buffer for buffer in dict.fromkeys(nest.buffers) if not buffer.is_scratch]
+        self._pointers = {buffer: frame.pointer(buffer) for buffer in buffers[:_POINTERS_IN_REGISTERS]}
         self._scopes = [_Scope(self.code.lines, {}, 0, {})]
 
     def at(self, indices: Mapping[int, Index], body: Callable[[], T], lanes: Lanes | None = None) -> T:
@@ -89,15 +97,20 @@ class Evaluator:
 
     def address(self, buffer: Buffer, access: Access) -> Value:
         element = formats.stored_element(buffer.dtype)
-        pointer = self.code.offset(self._pointers[buffer], self._position(access.strides), element)
-        return self.code.offset(pointer, access.offset, element)
+        pointer = self._pointers.get(buffer) or self._frame.pointer(buffer)
+        return self.code.offset(
+            self.code.offset(pointer, self._position(access.strides), element), access.offset, element
+        )
 
-    def values(self) -> list[Value]:
-        """What each store takes at the current point."""
+    def values(self) -> Iterator[tuple[Store, Value]]:
+        """What each store takes at the current point. Stores into the workspace come as soon as they can, to free a
+        register. The others come after every load, since they may write into an input."""
         for term in self._nest.terms:  # operands first, so that a long chain is no deep recursion
             if term.kind != nodes.CONSTANT:
                 self._value(term)
-        return [self._vector(store.term) for store in self._nest.stores]
+            for store in self._early.get(term, ()):
+                yield store, self._vector(term)
+        yield from [(store, self._vector(store.term)) for store in self._nest.stores if not _is_early(store)]
 
     def _vector(self, term: Term) -> Value:
         """The term in every lane, also if it is the same in all of them."""

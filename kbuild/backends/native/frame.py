@@ -15,7 +15,6 @@ class Frame:
         self._arguments, self._workspace, self._offsets = arguments, workspace, offsets
 
     def pointer(self, buffer: Buffer) -> Value:
-        """Emits the code that finds a buffer, so it belongs ahead of the loops."""
         code = self.code
         if buffer.argument is not None:
             return code.load(code.offset(self._arguments, 1 + buffer.argument, "ptr"), "ptr")  # after the callbacks

@@ -96,7 +96,8 @@ class _Fusion:
                 level = max(level, self._level[operand] + 1 if must_load else self._ready(operand))
             for operand, must_load in zip(node.operands, loaded):
                 earlier = self._level[operand] < level
-                if operand.kind != nodes.MEMORY and (must_load or (earlier and self._weight[operand] > _CHEAP_AGAIN)):
+                cheap = _CHEAP_AGAIN if self._level[operand] >= floor else 2
+                if operand.kind != nodes.MEMORY and (must_load or (earlier and self._weight[operand] > cheap)):
                     self._store(operand)
                 own += 1 if earlier and operand in self._homes else self._weight[operand]
             if not self._is_fused(node):
@@ -145,7 +146,7 @@ class _Fusion:
             size = sink.node.size
             alone = sink.node in self._isolated and not sink.reduction
             groups[sink if alone else (size, sink.layout if sink.reduction else reduced_as.get(size))].append(sink)
-        most = 32  # a concatenation can bring any number
+        most = _EPOCH_WEIGHT  # a concatenation can bring any number
         return [group[start : start + most] for group in groups.values() for start in range(0, len(group), most)]
 
     def _add_nests(self, level: int, sinks: list[Sink]) -> None:

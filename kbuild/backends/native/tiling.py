@@ -163,7 +163,7 @@ class TiledLoops:
     def point(self, totals: list[Value]) -> list[Value]:
         evaluator = self.evaluator
         following: list[Value] = []
-        for store, x in zip(self.nest.stores, evaluator.values()):  # every load comes before an input is written
+        for store, x in evaluator.values():
             if not store.reduction:
                 evaluator.store(store.buffer, store.access, x, store in self.tiling.streamed)
             else:

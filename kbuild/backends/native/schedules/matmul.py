@@ -130,12 +130,12 @@ class _Product:
         """The tile waits on the stack, so that the epilogue is one loop and not a copy for each row."""
         code, row_type = frame.code, type_of(self.element, self.width)
         (product,) = (term for term in nest.loads if term.buffer is self.result)
-        evaluator, tile = Evaluator(frame, nest, provided=self.result), code.stack(f"[{self.height} x {row_type}]")
+        evaluator, tile = Evaluator(frame, nest), code.stack(f"[{self.height} x {row_type}]")
         lanes = Lanes(len(nest.extents) - 1, self.width, self.used)
 
         def point(row: Index) -> None:
             evaluator.provide(product, code.load(code.offset(tile, row, row_type), self.element, self.width))
-            for store, x in zip(nest.stores, evaluator.values()):
+            for store, x in evaluator.values():
                 evaluator.store(store.buffer, store.access, x)
 
         def finish(corner: Index, totals: list[Value]) -> None:

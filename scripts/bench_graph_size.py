@@ -1,0 +1,60 @@
+"""Compares the time and memory of compiling one description of 1,000 ops and one of 10,000."""
+
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from tests.support.describe import Sketch
+
+
+def chain(sketch, chance, made):
+    return sketch.op(chance.choice(("Add", "Mul", "Sub", "Maximum")), made[-1], chance.choice(made[-4:]))
+
+
+def far_operands(sketch, chance, made):
+    return sketch.op(chance.choice(("Add", "Mul", "Sub")), made[-1], chance.choice(made))
+
+
+def mixed(sketch, chance, made):
+    roll = chance.random()
+    if roll < 0.03:
+        total = sketch.op("ReduceSum", made[-1], sketch.constant([1], "int64"), shape=[64, 1], keep_dims=True)
+        return sketch.op("Sub", made[-1], total)
+    if roll < 0.06:
+        return sketch.op("Transpose", made[-1], perm=[1, 0])
+    return sketch.op("Tanh", made[-1]) if roll < 0.12 else chain(sketch, chance, made)
+
+
+def measure(step, ops, folder):
+    """The whole command's seconds, and the job's seconds and peak bytes."""
+    sketch, chance = Sketch(), random.Random(0)
+    made = [sketch.input([64, 64])]
+    while len(sketch.ops) < ops:
+        made.append(step(sketch, chance, made))
+    (folder / "graph.info").write_bytes(sketch.text(made[-1]))
+    runs = []
+    for _ in range(3):
+        started = time.perf_counter()
+        command = [sys.executable, "-m", "kbuild", "build", "graph.info", "--no-cache", "--force", "--json"]
+        done = subprocess.run(command, cwd=folder, check=True, capture_output=True)
+        job = json.loads(done.stdout)["kernels"][0]["candidates"][0]
+        runs.append((time.perf_counter() - started, job["seconds"], job["memory"]))
+    return min(runs)
+
+
+def main():
+    with tempfile.TemporaryDirectory() as scratch:
+        for step in (chain, far_operands, mixed):
+            small, large = (measure(step, ops, Path(scratch)) for ops in (1000, 10_000))
+            command, job, memory = (b / a for a, b in zip(small, large))
+            print(f"{step.__name__}: {small[0]:.2f} s, then {large[0]:.2f} s: {command:.1f} times;", end=" ")
+            print(f"the job alone {job:.1f} times the time and {memory:.1f} times the memory")
+
+
+if __name__ == "__main__":
+    main()
