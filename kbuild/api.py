@@ -31,7 +31,11 @@ class Options(TypedDict, total=False):
     no_cache: bool
     cache_size: int | str
     remote_cache: str
+    remote_read_only: bool
+    remote_anonymous: bool
+    remote_timeout: float
     cluster: str
+    cluster_timeout: float
     config: Path
     force: bool
     dry_run: bool

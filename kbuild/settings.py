@@ -28,7 +28,11 @@ class Settings(NamedTuple):
     no_cache: bool = False
     cache_size: int = 5 << 30
     remote_cache: str | None = None
+    remote_read_only: bool = False
+    remote_anonymous: bool = False
+    remote_timeout: float = 4.0
     cluster: str | None = None
+    cluster_timeout: float = 5.0
     log_level: str = "warning"
     kernels: tuple[tuple[str, tuple[str, ...]], ...] = ()  # a glob on the name, and its backends; the first match wins
     backends: Mapping[str, Mapping[str, Any]] = MappingProxyType({})  # each backend's options
@@ -120,7 +124,11 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "no_cache": _switch,
     "cache_size": read_size,
     "remote_cache": _text,
+    "remote_read_only": _switch,
+    "remote_anonymous": _switch,
+    "remote_timeout": _seconds,
     "cluster": _text,
+    "cluster_timeout": _seconds,
     "log_level": _one_of(*log.LEVELS),
     "kernels": _routes,
     "backends": _tables,

@@ -18,8 +18,12 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "cache_dir": {"metavar": "DIR", "help": "the local cache's folder"},
     "no_cache": {**_SWITCH, "help": "neither read nor write the local cache"},
     "cache_size": {"metavar": "SIZE", "help": "the local cache's limit (default: 5G)"},
-    "remote_cache": {"metavar": "URL", "help": "a cache that a team shares"},
+    "remote_cache": {"metavar": "URL", "help": "a cache that a team shares: a folder, or s3://BUCKET/PREFIX"},
+    "remote_read_only": {**_SWITCH, "help": "never write to the shared cache"},
+    "remote_anonymous": {**_SWITCH, "help": "use S3 without credentials"},
+    "remote_timeout": {"metavar": "SECONDS", "help": "to wait for a slow shared cache (default: 4)"},
     "cluster": {"metavar": "ADDRESS", "help": "a Dask scheduler to run the jobs on"},
+    "cluster_timeout": {"metavar": "SECONDS", "help": "to wait for the scheduler, or for a worker (default: 5)"},
     "log_level": {"metavar": "LEVEL", "help": f"{', '.join(log.LEVELS)} (default: {Settings().log_level})"},
 }
 

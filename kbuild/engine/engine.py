@@ -18,7 +18,7 @@ from kbuild.store.folder import Folder
 
 # The settings that bring in the extra `cluster`. Each names a function of the settings and the registry.
 _EXTRAS = {
-    "cluster": "kbuild.engine.cluster:connect",  # gives an `Executor`
+    "cluster": "kbuild.engine.cluster.executor:connect",  # gives an `Executor`
     "remote_cache": "kbuild.store.shared:connect",  # gives a `SharedCache`
 }
 
@@ -47,14 +47,12 @@ class Engine:
     def rest(self) -> None:
         """Lets the workers go. The next job starts new ones."""
         self._folder = None
-        if self._pool:
-            self._pool.close()
+        for part in (self._pool, self._cluster, self._caches.shared):
+            if part:
+                part.close()
 
     def close(self) -> None:
         self.rest()
-        for extra in (self._cluster, self._caches.shared):
-            if extra:
-                extra.close()
 
     def __enter__(self) -> Self:
         return self

@@ -72,6 +72,15 @@ class Pool:
         ended, self._ended = self._ended, []
         return ended
 
+    def drop(self, ids: set[int]) -> None:
+        """Stops these tasks, though the outcome of one that has ended may still come. The others go on."""
+        self._returned = deque(task for task in self._returned if task.id not in ids)
+        for slot in self._busy():
+            if any(task.id in ids for task in slot.tasks):
+                slot.kill()
+                slot.tasks = deque(task for task in slot.tasks if task.id not in ids)
+                self._stop(slot)
+
     def cancel(self) -> None:
         self._retire(*self._busy())
         self._returned.clear()

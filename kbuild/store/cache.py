@@ -26,6 +26,11 @@ class Stored(NamedTuple):
     key: str
 
 
+def entry_name(key: str) -> str:
+    """Its path within a cache."""
+    return f"{_LAYOUT}/{key[0]}/{key}"
+
+
 class Cache:
     def __init__(self, folder: str, limit: int) -> None:
         self.folder = folder
@@ -68,7 +73,7 @@ class Cache:
         files.remove(self._path(key))
 
     def _path(self, key: str) -> str:
-        return f"{self._root}/{key[0]}/{key}"
+        return f"{self.folder}/{entry_name(key)}"
 
     def read_file(self, name: str) -> bytes:
         try:
@@ -77,18 +82,21 @@ class Cache:
             return b""
 
     def write_file(self, name: str, data: bytes) -> bool:
-        path = f"{self._root}/{name}"
         try:
-            try:
-                files.replace(path, data, self._folder_mode() & 0o666)
-            except FileNotFoundError:
-                self._make_folder(self._root)
-                self._make_folder(os.path.dirname(path))
-                files.replace(path, data, self._folder_mode() & 0o666)
+            self.write_path(f"{self._root}/{name}", data)
         except OSError as error:
             self.trouble = f"the cache in {self.folder} could not be written: {error.strerror}"
             return False
         return True
+
+    def write_path(self, path: str, data: bytes) -> None:
+        """Raises `OSError`."""
+        try:
+            files.replace(path, data, self._folder_mode() & 0o666)
+        except FileNotFoundError:
+            self._make_folder(self._root)
+            self._make_folder(os.path.dirname(path))
+            files.replace(path, data, self._folder_mode() & 0o666)
 
     def _folder_mode(self) -> int:
         """What is in the cache gets its folder's permissions, so that users who share that share it all."""

@@ -26,6 +26,7 @@ class NativeBackend:
         for option in sorted(options.keys() - {"cpu", "schedules"}):
             raise OptionError(f"the backend {name!r} has no option {option!r}; its options are cpu and schedules")
         self._cpu = options.get("cpu", "host")
+        self._asker: tuple[str, Target] | None = None
         if self._cpu not in ("host", *target.NAMED):
             known = ", ".join(target.NAMED)
             raise OptionError(f"cpu = {self._cpu!r} is not a CPU that kbuild builds for; choose host or one of {known}")
@@ -43,7 +44,7 @@ class NativeBackend:
         return {
             "compiler": _source_digest(),
             "llvmlite": llvmlite.__version__,
-            "cpu": _digest(target.host_fingerprint().encode()) if self._cpu == "host" else self._cpu,
+            "cpu": self._asker[0] if self._asker else self._cpu_part(),
             "schedules": repr(list(self._pins.items())),
         }
 
@@ -51,6 +52,13 @@ class NativeBackend:
         from kbuild.backends.native.schedules import NAMES
 
         return {schedule: {"schedules": {"*": schedule}} for schedule in NAMES}
+
+    def host(self) -> tuple[str, Target]:
+        """What `build_for` needs, on another machine, to give this one's kernels under this one's identity."""
+        return self._cpu_part(), self._own_target
+
+    def build_for(self, host: tuple[str, Target]) -> None:
+        self._asker = host
 
     def prepare(self) -> None:
         from kbuild.backends.native import compiler, entry  # noqa: F401
@@ -80,12 +88,17 @@ class NativeBackend:
         pinned = next((pin for pattern, pin in self._pins.items() if fnmatch.fnmatchcase(name, pattern)), None)
         return Product(compile_graph(name, graph, chosen, pinned, job.dump))
 
+    def _cpu_part(self) -> str:
+        return _digest(target.host_fingerprint().encode()) if self._cpu == "host" else self._cpu
+
     @functools.cached_property
     def _own_target(self) -> Target:
+        if self._asker:
+            return self._asker[1]
         return target.host() if self._cpu == "host" else target.NAMED[self._cpu]
 
     def _arch(self, job: Job) -> str:
-        own = target.HOST_ARCH if self._cpu == "host" else target.NAMED[self._cpu].arch
+        own = target.HOST_ARCH if self._cpu == "host" and not self._asker else self._own_target.arch
         named = "" if job.retarget else job.description.target_info.get("arch", "").lower()
         return _ARCH_NAMES.get(named, named) or own
 

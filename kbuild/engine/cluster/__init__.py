@@ -1,0 +1,6 @@
+"""Jobs on a Dask cluster.
+
+    engine ─ executor ═ client ─ Dask's scheduler ─ outpost (in a Dask worker) ═ foreman ─ pool
+
+Each ═ leads to a companion process, which keeps Dask's threads apart from the processes that fork.
+"""

@@ -1,0 +1,198 @@
+"""The workers that can meet one order, and the jobs that wait for them."""
+
+import asyncio
+import math
+import pickle
+import random
+import time
+import uuid
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import distributed
+
+from kbuild.engine.cluster import outpost
+from kbuild.engine.cluster.orders import Delivery, Order
+from kbuild.engine.task import Outcome, Task
+
+_BATCH_SECONDS = 0.25  # of work, which makes Dask's cost for each of its tasks a small part
+_BATCH_JOBS = 32
+_BATCH_BYTES = 1 << 20
+_CHOICES = 32  # workers that a batch may go to; the scheduler's cost grows with their number
+_LOSSES = 3
+_INTERVIEW_SECONDS = 60
+
+
+class _Batch(NamedTuple):
+    tasks: list[Task]
+    choices: list[str]  # the workers that may run it
+    errand: asyncio.Task[None]
+
+
+class Crew:
+    def __init__(
+        self,
+        dask: Any,
+        group: asyncio.TaskGroup,
+        order: Order,
+        patience: float,
+        tell: Callable[[tuple[str, Any]], None],
+    ) -> None:
+        self._dask, self._group, self._patience, self._tell = dask, group, patience, tell
+        self._backend, self._order = order.backend, pickle.dumps(order)
+        self._slots: dict[str, int] = {}  # of the workers that can meet the order, by address
+        self._objections: dict[str, str] = {}  # of those that cannot
+        self._interviews: dict[str, asyncio.Task[None]] = {}
+        self._last_manned = time.monotonic()
+        self._was_manned = False
+        self._queue: deque[Task] = deque()
+        self._batches: dict[str, _Batch] = {}  # by name
+        self._alone: set[int] = set()  # tasks that a batch did not finish
+        self._losses: Counter[int] = Counter()
+        self._pace: float | None = None  # a running mean of the seconds a job
+
+    def add(self, task: Task) -> None:
+        self._queue.append(task)
+
+    def muster(self, workers: Mapping[str, int]) -> None:
+        """Takes the scheduler's present list of workers."""
+        for address in (self._slots.keys() | self._objections.keys() | self._interviews.keys()) - workers.keys():
+            self._slots.pop(address, None)
+            self._objections.pop(address, None)
+            if interview := self._interviews.pop(address, None):
+                interview.cancel()
+        for address in workers.keys() - self._slots.keys() - self._objections.keys() - self._interviews.keys():
+            self._interviews[address] = self._group.create_task(self._interview(address, workers[address]))
+        # Dask moves a lost worker's batch to another of its choices, and would hold it for ever if none is left.
+        for name, batch in list(self._batches.items()):
+            if not any(address in workers for address in batch.choices):
+                self._batches.pop(name).errand.cancel()
+                self._retry(batch.tasks, "its worker was lost")
+        self.hand_out()
+
+    def dismiss(self) -> None:
+        for work in (*(batch.errand for batch in self._batches.values()), *self._interviews.values()):
+            work.cancel()
+
+    def hand_out(self) -> None:
+        if not self._slots:
+            self._fail_if_hopeless()
+            return
+        self._last_manned, self._was_manned = time.monotonic(), True
+        slots = sum(self._slots.values())
+        # A second batch waits at each slot only if jobs are quick: a job must not be stuck behind a long one.
+        depth = 2 if self._pace is not None and self._pace < _BATCH_SECONDS else 1
+        while self._queue and len(self._batches) < depth * slots:
+            tasks = self._next_batch(math.ceil(len(self._queue) / slots))
+            choices = random.sample(list(self._slots), min(len(self._slots), _CHOICES))
+            name = uuid.uuid4().hex
+            self._batches[name] = _Batch(tasks, choices, self._group.create_task(self._run(name, tasks, choices)))
+
+    def _next_batch(self, share: int) -> list[Task]:
+        tasks: list[Task] = []
+        fullness = 0.0
+        while self._queue and len(tasks) < min(share, _BATCH_JOBS):
+            fullness += self._bulk(self._queue[0])
+            if tasks and fullness > 1:
+                break
+            tasks.append(self._queue.popleft())
+        return tasks
+
+    def _bulk(self, task: Task) -> float:
+        """The part of a batch that it takes up."""
+        seconds = task.expected_seconds or self._pace
+        if seconds is None or task.id in self._alone:
+            return math.inf
+        return max(seconds / _BATCH_SECONDS, task.size / _BATCH_BYTES)
+
+    async def _interview(self, address: str, slots: int) -> None:
+        try:
+            asked = self._dask.run(outpost.objection_to, self._order, workers=[address])
+            objection = (await asyncio.wait_for(asked, _INTERVIEW_SECONDS))[address]
+        except ImportError as error:
+            objection = f"it lacks kbuild[cluster] ({error})"
+        except Exception as error:
+            objection = f"it could not be asked ({str(error) or type(error).__name__})"
+        del self._interviews[address]
+        if objection:
+            self._pass_over(address, objection)
+        else:
+            self._slots[address] = slots
+        self.hand_out()
+
+    async def _run(self, name: str, tasks: list[Task], choices: list[str]) -> None:
+        sent = time.time()
+        arguments = (name, self._order, pickle.dumps(tasks))
+        future = self._dask.submit(outpost.run_batch, *arguments, key=outpost.key_of(name), workers=choices)
+        try:
+            delivery: Delivery = pickle.loads(await future)
+        except distributed.KilledWorker:
+            delivery = Delivery("", {}, "", "its worker was lost")
+            if len(tasks) == 1:  # Dask has tried it often enough
+                self._losses[tasks[0].id] = _LOSSES
+        except distributed.client.FutureCancelledError as error:
+            raise ConnectionError(f"a batch was cancelled ({error.reason})") from None
+        finally:
+            future.release()
+        del self._batches[name]
+        if delivery.objection:
+            self._pass_over(delivery.worker, delivery.objection)
+        self._retry([task for task in tasks if task.id not in delivery.outcomes], delivery.mishap)
+        for outcome in delivery.outcomes.values():
+            self._pace = outcome.seconds if self._pace is None else self._pace + (outcome.seconds - self._pace) / 16
+        self.hand_out()
+        self._report(on_our_clock(delivery.outcomes, sent, time.time()))
+
+    def _pass_over(self, address: str, objection: str) -> None:
+        self._slots.pop(address, None)
+        self._objections[address] = objection
+        self._tell(("note", f"the worker {address} gets no job for {self._backend}: {objection}"))
+
+    def _report(self, outcomes: dict[int, Outcome]) -> None:
+        self._tell(("ended", outcomes))
+
+    def _retry(self, tasks: list[Task], mishap: str) -> None:
+        for task in reversed(tasks):
+            self._alone.add(task.id)
+            self._losses[task.id] += bool(mishap)
+            if self._losses[task.id] < _LOSSES:
+                self._queue.appendleft(task)
+            else:
+                self._report({task.id: Outcome("crashed", f"{mishap} each time that it was tried on the cluster")})
+
+    def _fail_if_hopeless(self) -> None:
+        """Workers that are all unlike this host are an answer at once. Absent ones may be about to start."""
+        is_settled = self._objections and not self._was_manned
+        if (
+            self._queue
+            and not self._interviews
+            and (is_settled or time.monotonic() - self._last_manned > self._patience)
+        ):
+            failure = Outcome("stopped", self._why_unmanned())
+            self._report({task.id: failure for task in self._queue})
+            self._queue.clear()
+
+    def _why_unmanned(self) -> str:
+        if not self._objections:
+            return f"the cluster has had no worker for {self._patience:g} s; --cluster-timeout allows more"
+        alike: dict[str, list[str]] = {}
+        for address, objection in sorted(self._objections.items()):
+            alike.setdefault(objection, []).append(address)
+        lines = [
+            f"{first}{f' and {len(others)} more' if others else ''}: {objection}"
+            for objection, (first, *others) in list(alike.items())[:5]
+        ]
+        return "\n  ".join([f"no worker of the cluster has the same backend {self._backend!r} as this host", *lines])
+
+
+def on_our_clock(outcomes: dict[int, Outcome], sent: float, received: float) -> dict[int, Outcome]:
+    """Moves the spans of a worker whose clock is off by as little as puts them between the two times."""
+    spans = [span for outcome in outcomes.values() for span in outcome.spans]
+    early = sent - min((start for _, start, _ in spans), default=sent)
+    late = max((start + length for _, start, length in spans), default=received) - received
+    shift = early if early > 0 else -max(late, 0)
+    return {
+        number: outcome._replace(spans=[(phase, start + shift, length) for phase, start, length in outcome.spans])
+        for number, outcome in outcomes.items()
+    }

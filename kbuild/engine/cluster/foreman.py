@@ -1,0 +1,114 @@
+"""A Dask worker's companion process, which runs the same supervised pool as a local build."""
+
+import contextlib
+import itertools
+import os
+import pickle
+import socket
+from collections import Counter, deque
+from typing import Any
+
+from kbuild import companion
+from kbuild.backends.registry import Registry
+from kbuild.engine.cluster.orders import Order, differences, surroundings
+from kbuild.engine.pool import Pool
+from kbuild.engine.recipes import identify
+from kbuild.engine.task import Task
+from kbuild.settings import load_settings
+
+_POLL_SECONDS = 0.005  # the longest that a new batch waits while others run
+_PLACES = ("python", "mindspore")  # options that say where a compiler is, and are no part of its identity
+
+
+def main() -> None:
+    channel = companion.Channel(socket.socket(fileno=0))
+    messages: deque[Any] = deque()
+    with contextlib.suppress(EOFError):
+        while not messages:
+            messages += channel.receive(1)
+        with contextlib.closing(_Foreman(channel, *messages.popleft())) as foreman:
+            while True:
+                while messages:
+                    foreman.take(*messages.popleft())
+                if foreman.is_busy:
+                    foreman.step()
+                messages += channel.receive(0 if foreman.is_busy else 60)
+    os._exit(0)
+
+
+class _Foreman:
+    def __init__(self, channel: companion.Channel, order: bytes, slots: int) -> None:
+        self._channel, self._pickled_order, self._slots = channel, order, slots
+        self._pool: Pool | None = None
+        self._serials = itertools.count()
+        self._waiting: deque[Task] = deque()
+        self._owners: dict[int, tuple[int, int]] = {}  # each task's batch, and its id there
+        self._left: Counter[int] = Counter()  # of each batch
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._owners)
+
+    def take(self, verb: str, batch: int, tasks: list[Task] | None = None) -> None:
+        if verb == "drop":
+            self._drop(batch)
+        elif (objection := self._objection()) or not tasks:
+            self._channel.send((batch, "done", objection, ""))
+        else:
+            self._left[batch] = len(tasks)
+            for task in tasks:
+                self._waiting.append(task._replace(id=next(self._serials)))
+                self._owners[self._waiting[-1].id] = (batch, task.id)
+
+    def step(self) -> None:
+        assert self._pool, "a task is taken only once the order is met"
+        while self._waiting and self._pool.has_room(self._waiting[0]):
+            self._pool.submit(self._waiting.popleft())
+        for serial, outcome in self._pool.wait(_POLL_SECONDS):
+            if serial in self._owners:
+                batch, number = self._owners.pop(serial)
+                lane = f"{self._order.backend} {outcome.worker}"
+                self._channel.send((batch, "ended", number, outcome._replace(worker=lane)))
+                self._left[batch] -= 1
+                if not self._left[batch]:
+                    del self._left[batch]
+                    self._channel.send((batch, "done", "", ""))
+        if not self.is_busy:
+            self._pool.cancel()  # so that it measures the free memory afresh
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
+
+    def _drop(self, batch: int) -> None:
+        serials = {serial for serial, (owner, _) in self._owners.items() if owner == batch}
+        self._owners = {serial: owner for serial, owner in self._owners.items() if serial not in serials}
+        self._waiting = deque(task for task in self._waiting if task.id not in serials)
+        del self._left[batch]
+        if self._pool:
+            self._pool.drop(serials)
+
+    def _objection(self) -> str:
+        """Asked for each batch, since a compiler can be replaced at any time."""
+        try:
+            self._order: Order = pickle.loads(self._pickled_order)
+            registry = _registry_for(self._order)
+            backend = registry[self._order.backend]
+            unlike = differences(self._order.identity, identify(backend) | surroundings(backend))
+        except Exception as error:
+            return str(error) or type(error).__name__
+        if unlike:
+            return f"it differs in {', '.join(unlike)}"
+        self._pool = self._pool or Pool(registry, self._slots, self._order.memory)
+        return ""
+
+
+def _registry_for(order: Order) -> Registry:
+    options = dict(order.options)
+    for name, own in load_settings().backends.items():
+        if places := {option: own[option] for option in _PLACES if option in own}:
+            options[name] = {key: value for key, value in options.get(name, {}).items() if key not in _PLACES} | places
+    registry = Registry(options)
+    if hasattr(backend := registry[order.backend], "build_for"):
+        backend.build_for(order.host)
+    return registry

@@ -1,0 +1,39 @@
+"""What the host that asks and a worker agree on."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from kbuild.backends.base import Backend
+from kbuild.engine.task import Outcome, Task
+
+
+class Order(NamedTuple):
+    """A backend as the host that asks has it. A worker keeps a warm pool for each order that it can meet."""
+
+    backend: str
+    options: dict[str, dict[str, Any]]  # of every backend, as the registry takes them
+    identity: dict[str, str]  # with `surroundings`
+    host: object  # the backend's `host()`, if it has one
+    memory: int | None
+
+
+class Delivery(NamedTuple):
+    """A worker's answer to a batch."""
+
+    worker: str
+    outcomes: dict[int, Outcome]  # a task that is not here was not finished
+    objection: str  # why the worker cannot meet the order, if it cannot
+    mishap: str = ""  # why tasks were lost, if any were
+
+
+def surroundings(backend: Backend) -> dict[str, str]:
+    """What two hosts must have in common beyond the backend's identity, which takes these for granted."""
+    from importlib.metadata import version
+
+    parts = {"kbuild's release": repr((version("kbuild"), Task._fields, Outcome._fields))}
+    return parts if hasattr(backend, "build_for") else {**parts, "architecture": os.uname().machine}
+
+
+def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
+    return sorted(part for part in ours.keys() | theirs.keys() if ours.get(part) != theirs.get(part))

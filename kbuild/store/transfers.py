@@ -1,0 +1,110 @@
+"""The shared cache's companion process: many requests at a time, and a limit on how long a build waits for them."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+from kbuild import companion
+from kbuild.store.remotes import AT_ONCE, Remote, explain, open_remote
+from kbuild.store.shared import Place, Reply
+
+_TICK = 0.05
+# A build's patience runs down while it waits. Each round of answers gives some back: more if they were of use.
+_MISS_SECONDS = 0.3
+_WRITE_SECONDS = 0.6
+_HIT_SECONDS = 1.2
+_FAILURES_IN_A_ROW = 64
+_BACKLOG_BYTES = 256 << 20
+
+
+def main() -> None:
+    companion.serve_caller(_serve)
+
+
+async def _serve(caller: companion.Stream) -> None:
+    place = await caller.receive()
+    transfers = _Transfers(place, open_remote(place), caller)
+    waits = set()  # the caller is read from meanwhile, so that its end is noticed
+    while True:
+        match await caller.receive():
+            case ("store", key, blob):
+                transfers.store(key, blob)
+            case request:
+                waits.add(wait := asyncio.create_task(transfers.answer(request[1] if request[0] == "fetch" else None)))
+                wait.add_done_callback(waits.discard)
+
+
+class _Transfers:
+    def __init__(self, place: Place, remote: Remote, caller: companion.Stream) -> None:
+        self._place, self._remote, self._caller = place, remote, caller
+        self._patience = place.patience
+        self._trouble = ""
+        self._failed_reads = self._failed_writes = 0  # in a row
+        self._backlog: deque[tuple[str, bytes]] = deque()
+        self._backlog_bytes = 0
+        self._writers: set[asyncio.Task[None]] = set()
+
+    def store(self, key: str, blob: bytes) -> None:
+        if self._backlog_bytes > _BACKLOG_BYTES:
+            self._note("takes entries more slowly than they are built, so some were left out")
+        elif self._failed_writes < _FAILURES_IN_A_ROW:
+            self._backlog.append((key, blob))
+            self._backlog_bytes += len(blob)
+            self._writers = {writer for writer in self._writers if not writer.done()}
+            if len(self._writers) < AT_ONCE:
+                self._writers.add(asyncio.create_task(self._write_backlog()))
+
+    async def answer(self, keys: Sequence[str] | None) -> None:
+        """Fetches these keys or, with None, finishes the writes."""
+        found: dict[str, bytes] = {}
+        if keys is None:
+            work = self._writers
+        else:
+            left, width = iter(keys), min(len(keys), AT_ONCE)
+            work = {asyncio.create_task(self._read(left, found, 1 / width)) for _ in range(width)}
+        in_time = await self._wait_for(work)
+        if not in_time:
+            self._note("is too slow or does not answer; --remote-timeout allows more")
+        self._caller.send(Reply(found, self._trouble, not in_time or self._failed_reads >= _FAILURES_IN_A_ROW))
+
+    async def _wait_for(self, work: set[asyncio.Task[None]]) -> bool:
+        """Time that this process spends working, or waiting for a core, is not held against the store."""
+        while work and self._patience > 0:
+            worked, started = time.process_time(), time.monotonic()
+            _, work = await asyncio.wait(work, timeout=_TICK)
+            self._patience -= max(0, min(_TICK, time.monotonic() - started) - (time.process_time() - worked))
+            self._caller.send(None)
+        return not work
+
+    async def _read(self, keys: Iterator[str], found: dict[str, bytes], share: float) -> None:
+        while self._failed_reads < _FAILURES_IN_A_ROW and (key := next(keys, None)):
+            try:
+                blob = await self._remote.read(key)
+            except Exception as error:
+                self._failed_reads += 1
+                self._note(f"could not be read: {explain(error)}")
+                continue
+            self._failed_reads = 0
+            self._earn(share * (_MISS_SECONDS if blob is None else _HIT_SECONDS))
+            if blob is not None:
+                found[key] = blob
+
+    async def _write_backlog(self) -> None:
+        while self._backlog and self._failed_writes < _FAILURES_IN_A_ROW:
+            key, blob = self._backlog.popleft()
+            self._backlog_bytes -= len(blob)
+            try:
+                await self._remote.write(key, blob)
+            except Exception as error:
+                self._failed_writes += 1
+                self._note(f"could not be written: {explain(error)}")
+            else:
+                self._failed_writes = 0
+                self._earn(_WRITE_SECONDS / len(self._writers))
+
+    def _earn(self, seconds: float) -> None:
+        self._patience = min(self._place.patience, self._patience + seconds)
+
+    def _note(self, trouble: str) -> None:
+        self._trouble = self._trouble or trouble
