@@ -1,6 +1,6 @@
 """Compares MindSpore on kbuild's kernels with unfused MindSpore, over ops, layers, gradients, types and edge values.
 
-    python scripts/sweep --python PYTHON_WITH_MINDSPORE [--quick] [--flags default,wide] [--part 1/8] [--match TEXT]
+python scripts/sweep --python PYTHON_WITH_MINDSPORE [--quick] [--flags default,wide] [--part 1/8] [--match TEXT]
 """
 
 import argparse
@@ -18,11 +18,12 @@ from pathlib import Path
 from cases import all_cases, quick_cases
 from known import known_cause
 
-_CLUSTERED = """ACos Acosh Argmax Argmin Asin Asinh Atan Atan2 BatchMatMul BroadcastTo Conv2D Cos Div Erf Expm1 Floor
+# Not Argmax, Argmin or HShrink: told to fuse those, MindSpore raises, or sends a description that lacks an operand.
+_CLUSTERED = """ACos Acosh Asin Asinh Atan Atan2 BatchMatMul BroadcastTo Conv2D Cos Div Erf Expm1 Floor
 FloorDiv FloorMod Gather GatherNd Greater GreaterEqual IsFinite IsInf IsNan Less LessEqual LogicalAnd LogicalNot
 LogicalOr MatMul Mod NotEqual OneHot ReduceMax ReduceMin ReduceSum Round Select Sign Sin StridedSlice Tanh
 TensorScatterAdd Transpose UnsortedSegmentSum CumSum"""
-_EXPANDED = """AdamWeightDecay BiasAdd BiasAddGrad ClipByNorm Elu ExpandDims FastGeLU FastGeLUGrad GeLU GeLUGrad HShrink
+_EXPANDED = """AdamWeightDecay BiasAdd BiasAddGrad ClipByNorm Elu ExpandDims FastGeLU FastGeLUGrad GeLU GeLUGrad
 HSigmoid HSwish LayerNorm LayerNormGrad LogSoftmax LogSoftmaxGrad ReduceMean ReLU ReluGrad RsqrtGrad Sigmoid SigmoidGrad
 SigmoidCrossEntropyWithLogits SigmoidCrossEntropyWithLogitsGrad SiLU SiLUGrad Slice Softmax SoftmaxCrossEntropyWithLogits
 Softsign SqrtGrad SquaredDifference SquareSumAll Squeeze Tile ZerosLike"""
@@ -49,7 +50,16 @@ def evaluate(work, python, folder, *options):
     folder.mkdir(parents=True)
     (folder / "kbuild.toml").write_text(_BUILDS_NOTHING)
     (folder / "work").write_bytes(pickle.dumps(work))
-    run = [sys.executable, "-m", "kbuild", "run", *options, "--", python, Path(__file__).absolute().with_name("evaluate.py")]
+    run = [
+        sys.executable,
+        "-m",
+        "kbuild",
+        "run",
+        *options,
+        "--",
+        python,
+        Path(__file__).absolute().with_name("evaluate.py"),
+    ]
     found = []
     with open(folder / "log", "w") as log:
         while len(found) < len(work):
@@ -94,13 +104,17 @@ def main():
     parser.add_argument("--verify", action="store_true", help="also check each kernel against kbuild's reference")
     parser.add_argument("--keep", metavar="DIR", help="a new folder to keep the descriptions and the logs in")
     arguments = parser.parse_args()
-    cases = [case for case in (quick_cases if arguments.quick else all_cases)() if re.search(arguments.match, str(case))]
+    cases = [
+        case for case in (quick_cases if arguments.quick else all_cases)() if re.search(arguments.match, str(case))
+    ]
     part, parts = map(int, arguments.part.split("/"))
     packs = list(packs_of(cases))[part - 1 :: parts]
     flag_sets = {name: FLAG_SETS[name] for name in arguments.flags.split(",")}
     options = ["--backend=native", *["--verify"] * arguments.verify]
     with tempfile.TemporaryDirectory() as scratch:
-        results, log = sweep(packs, flag_sets, os.path.abspath(arguments.python), Path(arguments.keep or scratch), options)
+        results, log = sweep(
+            packs, flag_sets, os.path.abspath(arguments.python), Path(arguments.keep or scratch), options
+        )
     counts = Counter()
     for (name, case), (status, detail) in results.items():
         if status in ("differs", "raises", "dies") and (cause := known_cause(name, case, f"{status} {detail}")):

@@ -121,7 +121,7 @@ def difference(case, found, expected):
 
 
 def compare(cases, expected, flags):
-    """Yields each case with its status, a detail, and the fused results if they differ."""
+    """Yields each case with its status, a detail, and, if it differs, the cases of its graph and its results."""
     kinds = list(expected[cases[0]])
     try:
         results = as_graph(cases, flags, kinds)
@@ -137,7 +137,10 @@ def compare(cases, expected, flags):
         if difference(case, found, expected[case]):
             expected[case] = unfused_graph(case, kinds) or expected[case]
         text = difference(case, found, expected[case])
-        yield case, "differs" if text else "agrees", text, found if text else None
+        if text and len(cases) > 1 and (alone := next(compare([case], expected, flags)))[1] != "agrees":
+            yield alone
+        else:
+            yield case, "differs" if text else "agrees", text, pickle.dumps((cases, found)) if text else None
 
 
 def unfused_graph(case, kinds):
@@ -159,8 +162,8 @@ def first_pass(cases, flag_sets):
 
 def second_pass(name, flags, case, fused):
     try:
-        fused = pickle.loads(fused)
-        text = difference(case, fused, as_graph([case], flags, list(fused))[0])
+        cases, found = pickle.loads(fused)
+        text = difference(case, found, as_graph(cases, flags, list(found))[cases.index(case)])
     except Exception as error:
         text = "it cannot be split: " + " ".join(str(error).split())[:100]
     yield name, case, "differs" if text else "rewritten", text, None
@@ -174,7 +177,7 @@ def main(work, start, findings):
     for function, *arguments in packs[int(start) :]:
         found = list(globals()[function](*arguments))
         with open(findings, "ab") as file:
-            pickle.dump([(*rest, fused and pickle.dumps(fused)) for *rest, fused in found], file)
+            pickle.dump(found, file)
 
 
 if __name__ == "__main__":

@@ -41,7 +41,9 @@ def _edges(dtype):
         return np.array([0, 1, 2, 7, most, most - 1, most // 2 + 1, *[least, least + 1, -1, -7] * (least < 0)], dtype)
     limits = np.finfo(dtype)
     common = [0.0, -0.0, 1, -1, 0.5, -0.5, 2.5, -3, 300, -100]
-    return np.array([*common, np.nan, np.inf, -np.inf, limits.max, -limits.max, limits.tiny * 4, limits.max**0.6], dtype)
+    return np.array(
+        [*common, np.nan, np.inf, -np.inf, limits.max, -limits.max, limits.tiny * 4, limits.max**0.6], dtype
+    )
 
 
 def disagreement(found, expected, dtype):
@@ -58,7 +60,9 @@ def disagreement(found, expected, dtype):
             same = np.isclose(*wide, tolerance, tolerance * usual, equal_nan=True)
         if not np.all(same):
             places = np.argwhere(~np.atleast_1d(same))
-            pairs = {f"{np.atleast_1d(got)[(*p,)]} for {np.atleast_1d(wanted)[(*p,)]}": p.tolist() for p in places[:200]}
+            pairs = {
+                f"{np.atleast_1d(got)[(*p,)]} for {np.atleast_1d(wanted)[(*p,)]}": p.tolist() for p in places[:200]
+            }
             shown = ", ".join(f"{pair} at {place}" for pair, place in list(pairs.items())[:4])
             return f"output {position} differs in {len(places)} of {got.size}: {shown}"
     return ""

@@ -18,7 +18,9 @@ def test_the_program_keeps_its_arguments_streams_and_exit_code(project):
     with project.start("run", "--", "sh", "-c", 'cat; echo "$@"; exit 3', "sh", "--fuse", "--", "a b", stdin=-1) as run:
         out, err = run.communicate("typed\n")
     assert (run.returncode, out) == (3, "typed\n--fuse -- a b\n")
-    assert err.startswith("kbuild: 0 built, 0 cached, 0 already in place, 0 failed in 0.00 s; MindSpore was not imported")
+    assert err.startswith(
+        "kbuild: 0 built, 0 cached, 0 already in place, 0 failed in 0.00 s; MindSpore was not imported"
+    )
     assert err.count("\n") == 1
     assert not project.processes() and not list(project.tmp.iterdir())
 

@@ -35,7 +35,9 @@ def as_framework(project, script):
         "client = Client([*KBUILD, 'serve', '--backend=one'], stderr=None)\n"
     )
     search = os.pathsep.join([project.env["PYTHONPATH"], str(Path(__file__).parents[2])])
-    return subprocess.Popen([sys.executable, "-c", start + script], cwd=project.root, env=project.env | {"PYTHONPATH": search})
+    return subprocess.Popen(
+        [sys.executable, "-c", start + script], cwd=project.root, env=project.env | {"PYTHONPATH": search}
+    )
 
 
 def test_a_bad_description_costs_only_itself(project):

@@ -1,0 +1,79 @@
+"""MindSpore programs for the tests. Each argument names one to run; each prints a line of JSON."""
+
+import json
+import os
+import sys
+
+import mindspore as ms
+import numpy as np
+from mindspore import nn, ops
+
+X = np.linspace(-2, 2, 24, dtype=np.float32).reshape(4, 6)
+
+
+class Small(nn.Cell):
+    def construct(self, x):
+        return ops.exp(x) * x + 1, (x * x).sum(1)
+
+
+def small(x=X):
+    elementwise, total = Small()(ms.Tensor(x))
+    np.testing.assert_allclose(elementwise.asnumpy(), np.exp(x) * x + 1, rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(total.asnumpy(), (x * x).sum(1), rtol=1e-5)
+
+
+def elsewhere():
+    os.makedirs("elsewhere", exist_ok=True)
+    os.chdir("elsewhere")
+    small(X[:3])
+
+
+def v2():
+    """Large enough for threads, with a workspace."""
+    os.environ["MS_DEV_GRAPH_KERNEL_FLAGS"] = "--opt_level=2 --kernel_generator=AKG_V2"
+    small(np.tile(X, (300, 100)))
+    del os.environ["MS_DEV_GRAPH_KERNEL_FLAGS"]
+
+
+class Regression(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.SequentialCell(nn.Dense(6, 9), nn.GELU(), nn.LayerNorm((9,)), nn.Dense(9, 1))
+
+    def construct(self, x, y):
+        error = self.layers(ops.exp(-x * x) * x) - y
+        return (error * error).sum() + 0.1 * (error.T * 2).sum(1).sum()
+
+
+def batches():
+    """Trains on several batch sizes. Gives the losses, and how many kernels there were after each step."""
+    ms.set_seed(0)
+    net = Regression()
+    step = nn.TrainOneStepCell(net, nn.Momentum(net.trainable_params(), 1e-4, 0.9))
+    step.set_inputs(ms.Tensor(shape=[None, 6], dtype=ms.float32), ms.Tensor(shape=[None, 1], dtype=ms.float32))
+    random, losses, kernels = np.random.default_rng(0), [], []
+    for size in (5, 1, 64, 3, 1, 301):
+        x, y = (ms.Tensor(random.standard_normal((size, width), np.float32)) for width in (6, 1))
+        losses.append(float(step(x, y).asnumpy()))
+        kernels.append(len(os.listdir("akg_kernel_meta")) if os.path.isdir("akg_kernel_meta") else 0)
+    return {"losses": losses, "kernels": kernels}
+
+
+def dynamic_batches():
+    ms.set_context(enable_graph_kernel=True, graph_kernel_flags="--enable_dynamic_shape_fusion")
+    return batches()
+
+
+def rank():
+    from mindspore import communication
+
+    communication.init()
+    small()
+    with open(f"trained-{communication.get_rank()}", "w") as file:
+        json.dump(batches()["losses"], file)
+
+
+if __name__ == "__main__":
+    ms.set_context(mode=ms.GRAPH_MODE)
+    for name in sys.argv[1:]:
+        print(json.dumps(globals()[name]()), flush=True)

@@ -1,0 +1,153 @@
+"""Real MindSpore programs under `kbuild run`."""
+
+import functools
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.building import KBUILD, wait_for
+
+ROOT = Path(__file__).parents[2]
+PROGRAMS = Path(__file__).with_name("programs.py")
+TRAIN = [ROOT / "examples/models/train.py", "perceptron", "convnet", "transformer", "lstm", "wide_deep"]
+FAILING = '[backends.broken]\ntargets = ["cpu"]\ncommand = ["false", "{info}"]\n[kernels]\n"Fused_Exp_*" = "broken"'
+
+
+def run(project, *words):
+    """Each line that the program printed, kbuild's counts, and standard error."""
+    with project.start("run", *words) as process:
+        out, err = process.communicate(timeout=600)
+    assert process.returncode == 0, err
+    return [json.loads(line) for line in out.splitlines()], counts(err), err
+
+
+def counts(printed):
+    last = printed.splitlines()[-1]
+    return {what: int(count) for count, what in re.findall(r"(\d+) (built|cached|already in place|failed)", last)}
+
+
+def backends(folder):
+    """Who built each kernel that MindSpore asked for."""
+    facts = (json.loads(info.with_suffix(".json").read_bytes()) for info in folder.glob("akg_kernel_meta/*.info"))
+    return ["native" if "target" in one else "akg" for one in facts]
+
+
+def test_the_example_models_train_as_they_do_unfused(project, any_mindspore_python):
+    output = functools.partial(subprocess.check_output, cwd=project.tmp, text=True)
+    unfused = [json.loads(line) for line in output([any_mindspore_python, *TRAIN]).splitlines()]
+    fused, tally, err = run(project, "--fuse", "--", any_mindspore_python, *TRAIN)
+    assert len(fused) == len(unfused) == 5
+    for ours, theirs in zip(fused, unfused):
+        assert ours["losses"] == pytest.approx(theirs["losses"], rel=2e-5)
+        assert ours["losses"][-1] < ours["losses"][0]
+    assert "will be split" not in err and tally["failed"] == 0 and tally["built"] > 80
+    assert backends(project.root) == ["native"] * tally["built"]
+    wait_for(lambda: not project.processes())
+
+
+def test_a_custom_op_is_built_by_the_programs_own_akg(project, any_mindspore_python):
+    (trained,), tally, err = run(project, "--fuse", "--", any_mindspore_python, TRAIN[0], "custom")
+    assert trained["losses"][-1] < trained["losses"][0]
+    assert backends(project.root).count("akg") == 1 and tally["failed"] == 0 and "will be split" not in err
+
+
+def test_cut_and_stale_kernels_are_built_again_in_each_folder(project, mindspore_python):
+    command = ("--", mindspore_python, PROGRAMS, "small", "elsewhere")
+    folders = (project.root, project.root / "elsewhere")
+    assert run(project, "--fuse", "--verify", *command)[1] == {
+        "built": 4,
+        "cached": 0,
+        "already in place": 0,
+        "failed": 0,
+    }
+    for folder in folders:
+        cut = next(folder.glob("akg_kernel_meta/*.json"))
+        cut.write_bytes(cut.read_bytes()[:20])
+    assert run(project, "--fuse", *command)[1] == {"built": 0, "cached": 2, "already in place": 2, "failed": 0}
+    project.env["KBUILD_CPU"] = "x86-64-v2"
+    assert run(project, "--fuse", *command)[1] == {"built": 4, "cached": 0, "already in place": 0, "failed": 0}
+    built = [json.loads(path.read_bytes()) for folder in folders for path in folder.glob("akg_kernel_meta/*.json")]
+    assert [facts["target"]["cpu"] for facts in built] == ["x86-64-v2"] * 4
+
+
+def test_it_says_when_fusion_was_off(project, mindspore_python):
+    assert "fusion was off" in run(project, "--", mindspore_python, PROGRAMS, "small")[2].splitlines()[-1]
+
+
+def test_one_build_serves_every_batch_size_and_static_kernels_serve_v2(project, any_mindspore_python):
+    command = ("--", any_mindspore_python, PROGRAMS, "batches", "v2", "dynamic_batches")
+    (unfused, _, fused), tally, err = run(project, *command)
+    assert fused["losses"] == pytest.approx(unfused["losses"], rel=2e-5)
+    assert set(unfused["kernels"]) == {0} and len(set(fused["kernels"])) == 1
+    assert "will be split" not in err and backends(project.root) == ["native"] * tally["built"]
+    dynamic = [
+        path.name for path in project.root.glob("akg_kernel_meta/*.info") if "symbolic_shape" in path.read_text()
+    ]
+    assert len(dynamic) > 5 and any("ReduceSum" in name for name in dynamic)
+
+
+def test_four_ranks_in_one_folder_train_though_a_kernel_fails(project, mindspore_python):
+    project.configure(FAILING)
+    project.env["PATH"] = f"{Path(mindspore_python).parent}{os.pathsep}{project.env['PATH']}"
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    ranks = (
+        "--worker_num=4",
+        "--local_worker_num=4",
+        "--master_addr=127.0.0.1",
+        f"--master_port={port}",
+        "--join=True",
+    )
+    with project.start("run", "--fuse", "--", "msrun", *ranks, PROGRAMS, "rank") as process:
+        tally = counts(process.communicate(timeout=600)[1])
+    losses = [json.loads((project.root / f"trained-{rank}").read_text()) for rank in range(4)]
+    assert all(one == pytest.approx(losses[0]) for one in losses)
+    assert tally["failed"] == 1 and tally["built"] > 1
+    assert "FAILED Fused_Exp_" in "".join(log.read_text() for log in project.root.glob("worker_*.log"))
+
+
+def test_a_rank_that_outlives_kbuild_run_is_still_served(project, mindspore_python):
+    (project.src / "akg_kernel_meta").mkdir()
+    cut = project.src / "akg_kernel_meta/Fused_Add_12345678901234.json"
+    cut.write_text("{")
+    project.env["MS_COMPILER_CACHE_PATH"] = str(project.src)
+    detached = 'exec 3<&0; (read -r _ <&3; exec "$@") &'
+    with project.start(
+        "run", "--fuse", "sh", "-c", detached, "sh", mindspore_python, PROGRAMS, "small", stdin=-1
+    ) as run:
+        assert run.wait(60) == 0
+        out, err = run.communicate(timeout=600)
+    assert out == "null\n", err
+    assert backends(project.src) == ["native"] * 2 and not cut.exists()
+
+
+@pytest.mark.parametrize("installed", [False, True])
+def test_a_program_attaches_without_the_wrapper(project, mindspore_python, installed):
+    """Where kbuild cannot be imported, it prints the code that attaches it."""
+    printed = f"exec(__import__('subprocess').check_output({[*KBUILD, 'run', '--attach', '--fuse']!r}))"
+    program = f"import runpy; runpy.run_path({str(PROGRAMS)!r}, run_name='__main__')"
+    command = [mindspore_python, "-c", f"import mindspore; {printed}; {program}", "small"]
+    if installed:
+        command = [
+            sys.executable,
+            "-c",
+            "import kbuild, subprocess, sys; kbuild.attach('--fuse'); subprocess.run(sys.argv[1:])",
+        ]
+        command += [mindspore_python, PROGRAMS, "small"]
+    done = subprocess.run(command, cwd=project.root, env=project.env, capture_output=True, text=True, timeout=600)
+    assert done.stdout == "null\n" and counts(done.stderr)["built"] == 2, done.stderr
+    wait_for(lambda: not project.processes())
+
+
+def test_the_quick_sweep(mindspore_python):
+    sweep = [sys.executable, ROOT / "scripts/sweep", "--quick", "--python", mindspore_python]
+    done = subprocess.run(sweep, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    tally = json.loads(done.stdout.splitlines()[-1])
+    assert tally["agrees"] > 200 and tally["kernels"] > 100
