@@ -25,8 +25,8 @@ LogicalOr MatMul Mod NotEqual OneHot ReduceMax ReduceMin ReduceSum Round Select 
 TensorScatterAdd Transpose UnsortedSegmentSum CumSum"""
 _EXPANDED = """AdamWeightDecay BiasAdd BiasAddGrad ClipByNorm Elu ExpandDims FastGeLU FastGeLUGrad GeLU GeLUGrad
 HSigmoid HSwish LayerNorm LayerNormGrad LogSoftmax LogSoftmaxGrad ReduceMean ReLU ReluGrad RsqrtGrad Sigmoid SigmoidGrad
-SigmoidCrossEntropyWithLogits SigmoidCrossEntropyWithLogitsGrad SiLU SiLUGrad Slice Softmax SoftmaxCrossEntropyWithLogits
-Softsign SqrtGrad SquaredDifference SquareSumAll Squeeze Tile ZerosLike"""
+SigmoidCrossEntropyWithLogits SigmoidCrossEntropyWithLogitsGrad SiLU SiLUGrad Slice Softmax
+SoftmaxCrossEntropyWithLogits Softsign SqrtGrad SquaredDifference SquareSumAll Squeeze Tile ZerosLike"""
 FLAG_SETS = {
     "default": "--opt_level=2",
     "wide": f"--opt_level=2 --enable_cluster_ops={','.join(_CLUSTERED.split())} "

@@ -45,23 +45,26 @@ FUNCTIONS = _each(
     "ops.{}(x)",
     """exp log sqrt rsqrt reciprocal tanh sin cos tan asin acos atan sinh cosh asinh acosh atanh erf erfc expm1 log1p
     log2 log10 exp2 floor ceil round trunc frac isnan isinf isfinite nan_to_num sigmoid relu6 gelu fast_gelu silu elu
-    selu mish softplus softsign hardswish hardsigmoid hardtanh hardshrink softshrink leaky_relu logsigmoid tanhshrink""",
+    selu mish softplus softsign hardswish hardsigmoid hardtanh hardshrink softshrink
+    leaky_relu logsigmoid tanhshrink""",
 ) + _calls("""
     ops.gelu(x, "tanh") | ops.Softplus()(x) | ops.atan2(x, y) | ops.xlogy(x, y) | ops.xdivy(x, y) | ops.hypot(x, y)
     ops.logaddexp(x, y) | ops.lerp(x, y, 0.3) | ops.DivNoNan()(x, y) | ops.MulNoNan()(x, y) | ops.isclose(x, y) | x ** y
-    x ** 2 | x ** 3 | x ** 0.5 | x ** -1 | x ** -0.5 | x ** 0 | 2 ** x | x ** 2.5 | x / y | 1 / x | x / 3 | x // y | x % y
-    ops.fmod(x, y) | ops.copysign(x, y) | 1 / (x * -0.0) | 1 / ops.maximum(x, y) | 1 / ops.minimum(x, y) | 1 / ops.relu(x)
-    1 / ops.round(x) | 1 / ops.sign(x) | 1 / ops.floor(x) | 1 / (x % z) | 1 / ops.abs(x) | 1 / -x | x * 1e30 + 1e-30
+    x ** 2 | x ** 3 | x ** 0.5 | x ** -1 | x ** -0.5 | x ** 0 | 2 ** x | x ** 2.5 | x / y | 1 / x | x / 3 | x // y
+    x % y | ops.fmod(x, y) | ops.copysign(x, y) | 1 / (x * -0.0) | 1 / ops.maximum(x, y) | 1 / ops.minimum(x, y)
+    1 / ops.relu(x) | 1 / ops.round(x) | 1 / ops.sign(x) | 1 / ops.floor(x) | 1 / (x % z) | 1 / ops.abs(x) | 1 / -x
+    x * 1e30 + 1e-30
 """)
 ARITHMETIC = _calls("""
     x + y | x - y | x * y | x / z | x // z | x % z | -x | ops.abs(x) | ops.sign(x) | ops.square(x) | ops.relu(x)
     ops.RealDiv()(x, z) | ops.Div()(x, z) | ops.Mod()(x, z) | ops.div(x, z, rounding_mode="trunc") | x * 3 + 7 | x // 3
-    x % 5 | ops.maximum(x, y) | ops.minimum(x, y) | ops.clamp(x, 1, 3) | ops.select(m, x, x * x) | ops.where(x > y, x, y)
-    x == y | x != y | x < y | x <= y | x > y | x >= y | ops.addn([x, x * x, x]) | ops.SquaredDifference()(x, y)
-    ops.ones_like(x) + ops.zeros_like(x) * y | ops.masked_fill(x + x, m, 2)
+    x % 5 | ops.maximum(x, y) | ops.minimum(x, y) | ops.clamp(x, 1, 3) | ops.select(m, x, x * x)
+    ops.where(x > y, x, y) | x == y | x != y | x < y | x <= y | x > y | x >= y | ops.addn([x, x * x, x])
+    ops.SquaredDifference()(x, y) | ops.ones_like(x) + ops.zeros_like(x) * y | ops.masked_fill(x + x, m, 2)
 """)
 WHOLE = _calls("""
-    x ** (z % 5) | ops.pow(x % 4, z % 7 - 3) | ops.bitwise_and(x, y) + x | ops.bitwise_xor(x, y) * y | x + 9007199254740993
+    x ** (z % 5) | ops.pow(x % 4, z % 7 - 3) | ops.bitwise_and(x, y) + x | ops.bitwise_xor(x, y) * y
+    x + 9007199254740993
 """)
 LOGIC = _calls("""
     ops.logical_and(x, y) | ops.logical_or(x, y) | ops.logical_xor(x, y) | ops.logical_not(x) | x * y | x + y | x == y
@@ -84,36 +87,39 @@ STATISTICS = _calls("""
     ops.norm(x + y) | ops.L2Normalize(-1)(x) | ops.cosine_similarity(x, y) | ops.clip_by_global_norm((x, y), 1.0)
     nn.ClipByNorm()(x, ops.ones((1,), x.dtype)) | ops.mse_loss(x, y) | ops.l1_loss(x, y) | ops.smooth_l1_loss(x, y)
     ops.huber_loss(x, y) | ops.kl_div(x, ops.abs(y)) | ops.binary_cross_entropy(ops.sigmoid(x), m.astype(x.dtype))
-    ops.SigmoidCrossEntropyWithLogits()(x, m.astype(x.dtype)) | ops.SoftmaxCrossEntropyWithLogits()(x, ops.softmax(y))[0]
-    ops.cross_entropy(x[:5], i) | ops.cross_entropy(x[:5], i, label_smoothing=0.1) | ops.nll_loss(x[:5] * 2, i)
-    ops.SquareSumAll()(x, y)[0] | ops.glu(x[:, 1:]) | ops.bias_add(x, y[0]) | ops.addcmul(x, y, z, z[0, :1])
+    ops.SigmoidCrossEntropyWithLogits()(x, m.astype(x.dtype))
+    ops.SoftmaxCrossEntropyWithLogits()(x, ops.softmax(y))[0] | ops.cross_entropy(x[:5], i)
+    ops.cross_entropy(x[:5], i, label_smoothing=0.1) | ops.nll_loss(x[:5] * 2, i) | ops.SquareSumAll()(x, y)[0]
+    ops.glu(x[:, 1:]) | ops.bias_add(x, y[0]) | ops.addcmul(x, y, z, z[0, :1])
 """)
 LAYOUT = _calls("""
     (x * y).T + 1 | x.T * y.T | (x + y).reshape(-1) * 2 | (x * 2).reshape(19, 21) + y.T | (x + 1)[2:9, ::3] * 2
-    (x * y)[::-1, -2:3:-2] + 1 | (x + y)[3] * y[:, 4:5] | (x + y)[..., None, 2] - 1 | ops.slice(x * y, (1, 2), (5, -1)) + 1
-    ops.tile(x[:1] * 2, (21, 1)) + y | ops.tile(x + 1, (2, 1, 3)) * 2 | ops.broadcast_to(x[0] * 2, (4, 21, 19)) + y
-    ops.cat((x * 2, y + 1), 1) * 3 | ops.stack((x + 1, y), 1) * 2 | ops.split(x * y, 7)[1] + 1 | ops.flip(x + y, (1,)) * 2
-    ops.gather(x * y, i, 0) + 1 | ops.gather(x + 1, i, 1) * 2 | ops.gather_nd(x * y, ops.stack((i, i), 1)) + 1
-    ops.unsorted_segment_sum(x[:5] * 2, i, 19) + 1 | ops.tensor_scatter_add(x * 2, i[:, None], y[:5]) + 1
-    ops.one_hot(i, 19).astype(x.dtype) * x[:5] | ops.pad(x * y, (1, 2, 0, 3)) + 1 | ops.squeeze(x[:1] * 2) + y
-    ops.expand_dims(x + 1, 1) * y | ops.tril(x * y) + 1 | ops.repeat_interleave(x * 2, 2, 0) + 1 | ops.outer(x[:, 0], y[0]) + 1
+    (x * y)[::-1, -2:3:-2] + 1 | (x + y)[3] * y[:, 4:5] | (x + y)[..., None, 2] - 1
+    ops.slice(x * y, (1, 2), (5, -1)) + 1 | ops.tile(x[:1] * 2, (21, 1)) + y | ops.tile(x + 1, (2, 1, 3)) * 2
+    ops.broadcast_to(x[0] * 2, (4, 21, 19)) + y | ops.cat((x * 2, y + 1), 1) * 3 | ops.stack((x + 1, y), 1) * 2
+    ops.split(x * y, 7)[1] + 1 | ops.flip(x + y, (1,)) * 2 | ops.gather(x * y, i, 0) + 1 | ops.gather(x + 1, i, 1) * 2
+    ops.gather_nd(x * y, ops.stack((i, i), 1)) + 1 | ops.unsorted_segment_sum(x[:5] * 2, i, 19) + 1
+    ops.tensor_scatter_add(x * 2, i[:, None], y[:5]) + 1 | ops.one_hot(i, 19).astype(x.dtype) * x[:5]
+    ops.pad(x * y, (1, 2, 0, 3)) + 1 | ops.squeeze(x[:1] * 2) + y | ops.expand_dims(x + 1, 1) * y | ops.tril(x * y) + 1
+    ops.repeat_interleave(x * 2, 2, 0) + 1 | ops.outer(x[:, 0], y[0]) + 1
     (x * y).reshape(3, 7, 19).transpose(2, 0, 1).sum(1) | ops.matmul(x, y.T) + 1 | ops.MatMul(True, False)(x * 2, y) - 1
-    ops.MatMul(False, True)(x, y).sum(0) | ops.bmm(x.reshape(3, 7, 19), y.reshape(3, 19, 7)) * 2 | ops.matmul(x, y[0]) + 1
-    ops.BatchMatMul(False, True)(x.reshape(3, 1, 7, 19), y.reshape(1, 7, 3, 19)) + 1
+    ops.MatMul(False, True)(x, y).sum(0) | ops.bmm(x.reshape(3, 7, 19), y.reshape(3, 19, 7)) * 2
+    ops.matmul(x, y[0]) + 1 | ops.BatchMatMul(False, True)(x.reshape(3, 1, 7, 19), y.reshape(1, 7, 3, 19)) + 1
 """)
 LAYERS = [
     f"self.layer = nn.{layer} => self.layer(x * y) + x.mean()"
     for layer in _calls("""
         Dense(9, 5, activation="relu") | LayerNorm((9,)) | LayerNorm((7, 9), 2, 2) | BatchNorm2d(4) | GroupNorm(2, 4)
         BatchNorm2d(4).set_train() | Conv2d(4, 5, 3, has_bias=True) | Conv2d(4, 6, (2, 3), 2, "valid") | PReLU(4)
-        Conv2d(4, 4, 3, 1, "pad", 2, 2) | Conv2d(4, 4, 3, group=4) | Conv2d(4, 8, 1, group=2) | Conv2dTranspose(4, 3, 2, 2)
-        AvgPool2d(2, 2) | MaxPool2d(3, 2) | Flatten() | Softmax(1) | LogSoftmax(2) | Softmin() | GELU(False) | CELU()
-        PixelShuffle(2) | ZeroPad2d(1) | Threshold(0.1, 2.0)
+        Conv2d(4, 4, 3, 1, "pad", 2, 2) | Conv2d(4, 4, 3, group=4) | Conv2d(4, 8, 1, group=2)
+        Conv2dTranspose(4, 3, 2, 2) | AvgPool2d(2, 2) | MaxPool2d(3, 2) | Flatten() | Softmax(1) | LogSoftmax(2)
+        Softmin() | GELU(False) | CELU() | PixelShuffle(2) | ZeroPad2d(1) | Threshold(0.1, 2.0)
     """)
 ] + _calls("""
-    self.layer = nn.MultiheadAttention(9, 3) => self.layer(x[0], y[0], y[1])[0] | self.layer = nn.GRUCell(9, 9) => self.layer(x[0, 0], y[0, 0])
-    self.layer = nn.LSTMCell(9, 9) => self.layer(x[0, 0], (y[0, 0], y[0, 1]))[0] | self.layer = nn.RNN(9, 4) => self.layer(x[0])[0]
-    self.layer = nn.Embedding(19, 9) => self.layer(i) * x[0, 0, :5]
+    self.layer = nn.MultiheadAttention(9, 3) => self.layer(x[0], y[0], y[1])[0]
+    self.layer = nn.GRUCell(9, 9) => self.layer(x[0, 0], y[0, 0])
+    self.layer = nn.LSTMCell(9, 9) => self.layer(x[0, 0], (y[0, 0], y[0, 1]))[0]
+    self.layer = nn.RNN(9, 4) => self.layer(x[0])[0] | self.layer = nn.Embedding(19, 9) => self.layer(i) * x[0, 0, :5]
 """)
 # Each has the parameters p and q, of x's shape, and they are compared afterwards too.
 UPDATES = [

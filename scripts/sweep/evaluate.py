@@ -8,6 +8,7 @@ import importlib.util
 import itertools
 import os
 import pickle
+import signal
 import sys
 
 import mindspore as ms
@@ -94,6 +95,7 @@ def arrays(result, cell):
 
 def eagerly(case):
     """The results for as many input sets as MindSpore can evaluate."""
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0)
     results = {}
     try:
         (cell,), _ = load([case])
@@ -107,6 +109,9 @@ def eagerly(case):
 def as_graph(cases, flags, kinds):
     """For each case, its results by input set."""
     os.environ[_FLAGS] = flags
+    signal.setitimer(
+        signal.ITIMER_VIRTUAL, 8 + len(cases)
+    )  # ends this process: MindSpore's optimiser can loop for ever
     cells, pack = load(cases)
     graph, results = pack(cells), [{} for _ in cases]
     for kind in kinds:

@@ -28,6 +28,25 @@ def elsewhere():
     small(X[:3])
 
 
+class Update(nn.Cell):
+    def construct(self, first, second, x):
+        step = ops.exp(second) * x
+        ops.assign_add(first, step)
+        return step + x
+
+
+def one_parameter_twice():
+    """A kernel then writes one of its inputs while it reads the same memory as another."""
+    x = np.random.default_rng(0).random((150, 70), np.float32)
+    parameter = ms.Parameter(x - 0.5)
+    result = Update()(parameter, parameter, ms.Tensor(x))
+    return [*result.asnumpy()[::13].ravel().tolist(), *parameter.asnumpy()[::13].ravel().tolist()]
+
+
+def fuse():
+    ms.set_context(enable_graph_kernel=True)
+
+
 def v2():
     """Large enough for threads, with a workspace."""
     os.environ["MS_DEV_GRAPH_KERNEL_FLAGS"] = "--opt_level=2 --kernel_generator=AKG_V2"

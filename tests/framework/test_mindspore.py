@@ -80,6 +80,13 @@ def test_it_says_when_fusion_was_off(project, mindspore_python):
     assert "fusion was off" in run(project, "--", mindspore_python, PROGRAMS, "small")[2].splitlines()[-1]
 
 
+def test_one_parameter_as_two_inputs(project, mindspore_python):
+    programs = ("one_parameter_twice", "fuse", "one_parameter_twice")
+    unfused, _, fused = run(project, "--", mindspore_python, PROGRAMS, *programs)[0]
+    assert list(project.root.glob("akg_kernel_meta/*Exp*AssignAdd*.so"))
+    assert fused == pytest.approx(unfused, rel=1e-4, abs=1e-5)
+
+
 def test_one_build_serves_every_batch_size_and_static_kernels_serve_v2(project, any_mindspore_python):
     command = ("--", any_mindspore_python, PROGRAMS, "batches", "v2", "dynamic_batches")
     (unfused, _, fused), tally, err = run(project, *command)

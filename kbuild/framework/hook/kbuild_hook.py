@@ -70,6 +70,7 @@ class _Watcher:
 def _adopt(mindspore: Any) -> None:
     import json
 
+    os.environ.update({link.PYTHON: sys.executable, link.PACKAGE: os.path.dirname(mindspore.__file__)})
     try:
         core = sys.modules["mindspore._c_expression"]
         # Each executor takes the server's folder from this module as it is made, and some are made already.
@@ -81,7 +82,6 @@ def _adopt(mindspore: Any) -> None:
     except (KeyError, AttributeError) as error:
         print(f"kbuild: this MindSpore may keep its own build server, since it lacks {error}", file=sys.stderr)
         return
-    os.environ.update({link.PYTHON: sys.executable, link.PACKAGE: os.path.dirname(mindspore.__file__)})
     _note("imported")
     context.inspect_folder()  # a Custom op asks for its kernel with no compile
 
@@ -99,6 +99,7 @@ class _Context:
 
     def __init__(self, core: Any, fuse: bool) -> None:
         self._core, self._names, self._fuse = core, core.ms_ctx_param, fuse
+        self._variables = {name: os.environ[name] for name in (link.SOCKET, link.SESSION, link.PYTHON, link.PACKAGE)}
 
     def _get(self, name: str) -> Any:
         return self._core.MSContext.get_instance().get_param(getattr(self._names, name))
@@ -107,6 +108,7 @@ class _Context:
         self._core.MSContext.get_instance().set_param(getattr(self._names, name), value)
 
     def before_compile(self) -> None:
+        os.environ.update(self._variables)  # the program may have cleared them
         if self._fuse:
             self._set("enable_graph_kernel", True)
         words = os.environ.get(_FLAGS, self._get("graph_kernel_flags")).split()
