@@ -88,7 +88,7 @@ class Op(NamedTuple):
 
 class Output(NamedTuple):
     declared: Tensor  # the buffer that the caller passes
-    source: Tensor | None  # of the same size and type; None for an `Assign`'s result, which is not written
+    source: Tensor | None  # of the same size and type; None for a result that nothing reads, such as most of `Assign`'s
 
 
 class Graph(NamedTuple):
@@ -97,3 +97,4 @@ class Graph(NamedTuple):
     outputs: tuple[Output, ...]
     # What is left in an input, by its position. Every op reads inputs as they were before the call.
     writes: Mapping[int, Tensor]
+    echoes: frozenset[int] = frozenset()  # the positions of the outputs that are an `Assign`'s result

@@ -26,9 +26,10 @@ class Translation:
         ops: list[WrittenOp],
         outputs: list[WrittenTensor],
         target_info: Mapping[str, Any],
+        version: int = 0,
     ) -> None:
         self._inputs, self._ops, self._outputs = inputs, ops, outputs
-        self.target_info = target_info
+        self.target_info, self.version = target_info, version
         self.builder = Builder()
         self.unsupported = ""
         every = (*inputs, *(tensor for op in ops for tensor in (*op.inputs, *op.outputs) if tensor.value is None))
@@ -37,7 +38,9 @@ class Translation:
         self.tensors: dict[str, Tensor] = {}
         self._storage: dict[str, int] = {}  # the input that a name is, or is a reshaping of
         self._writes: dict[int, Tensor] = {}
-        self.unwritten: set[str] = set()  # results of `Assign`
+        self.unwritten: set[str] = set()  # results that stand for a written input, whose declared shapes may be false
+        self.echoes: set[str] = set()  # those of them that a model can read: the results of `Assign`
+        self.integer_quotients: dict[str, tuple[Tensor, Tensor]] = {}  # the operands of each `Div` into an integer
         self.atomic_sums: set[str] = set()
 
     def run(self) -> Graph | None:
@@ -53,7 +56,9 @@ class Translation:
         for op in ordered:
             self._translate(op)
         outputs = tuple(self._output(written, position) for position, written in enumerate(self._outputs))
-        return None if self.unsupported else Graph(tuple(inputs), tuple(self.builder.ops), outputs, self._writes)
+        echoes = frozenset(n for n, written in enumerate(self._outputs) if written.name in self.echoes)
+        graph = Graph(tuple(inputs), tuple(self.builder.ops), outputs, self._writes, echoes)
+        return None if self.unsupported else graph
 
     def _translate(self, op: WrittenOp) -> None:
         place = f"op_desc[{op.position}]"
@@ -102,7 +107,12 @@ class Translation:
     def _output(self, written: WrittenTensor, position: int) -> Output:
         place = f"output_desc[{position}]"
         declared = self._declare(written, place)
-        return Output(declared, None if written.name in self.unwritten else self.operand(written, place))
+        if written.name not in self.unwritten:
+            return Output(declared, self.operand(written, place))
+        # From version 2, a result that nothing reads is declared [1]. Before, all were at their size, and unread.
+        value = self.tensors[written.name]
+        may_be_read = self.version >= 2 and written.name in self.echoes and value.shape == declared.shape
+        return Output(declared, self.builder.cast(value, declared.dtype) if may_be_read else None)
 
     def operand(self, written: WrittenTensor, place: str) -> Tensor:
         """The tensor that an op or the kernel's outputs name."""

@@ -41,6 +41,8 @@ def verify(description: Description, files: Mapping[str, bytes], memory_limit: i
     graphs = sample_graphs(description) if description.dynamic else [description.graph]
     if not graphs:
         return Verdict("not verified", "no sizes were found that its unknown dimensions allow")
+    if not target:
+        graphs = [_without_echoes(graph) for graph in graphs]
     if (needed := max(map(memory_needed, graphs))) > memory_limit:
         return Verdict("not verified", f"it is too large: it needs {needed >> 20:,} MiB of {memory_limit >> 20:,}")
     try:
@@ -58,6 +60,12 @@ def check(
 ) -> Verdict:
     """One trial, on these inputs. Raises `ContractError`."""
     return _verdict([_trial(kernel, graph, inputs, tolerance, threads, misalign=True)])
+
+
+def _without_echoes(graph: Graph) -> Graph:
+    """AKG never fills an `Assign`'s result."""
+    outputs = (output._replace(source=None) if n in graph.echoes else output for n, output in enumerate(graph.outputs))
+    return graph._replace(outputs=tuple(outputs))
 
 
 def _host_lacks(library: bytes, target: Mapping[str, Any]) -> str | None:

@@ -211,3 +211,19 @@ def test_a_sound_description_is_read_without_the_slow_imports():
     text = json.dumps(summed())
     loaded = subprocess.run([sys.executable, "-c", program], input=text, capture_output=True, text=True, check=True)
     assert not {"numpy", "jsonschema"} & set(loaded.stdout.split())
+
+
+@pytest.mark.parametrize(("version", "expected"), [(2, -X), (1, None)])
+def test_an_assignments_result_is_filled_when_a_model_may_read_it(version, expected):
+    s = Sketch(version=version)
+    x = s.input(X.shape)
+    (assigned,), _ = results(s, [s.op("Assign", x, s.op("Neg", x))], X)
+    np.testing.assert_array_equal(assigned, expected)
+
+
+@pytest.mark.parametrize(("attrs", "expected"), [({}, 3.5), ({"is_backend_cast": False}, 3)])
+def test_a_bare_cast_of_an_integer_quotient_is_true_division(attrs, expected):
+    s = Sketch()
+    quotient = s.op("Div", s.input([1], "int32"), s.constant(2, "int32"))
+    cast = s.op("Cast", quotient, s.constant(43, "int64"), dtype="float32", **attrs)
+    assert result(s, cast, np.array([7], np.int32)) == expected

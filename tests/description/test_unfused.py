@@ -32,8 +32,7 @@ def float_edges(dtype):
     yield from ((single(name, x), False) for name in ACTIVATIONS.split() if dtype == "float32")
     yield from ((single(name, a, b), True) for name in BINARY.split())
     yield from ((single(name, a, b), False) for name in ("Pow", "Atan2"))
-    followed = ~(np.isnan(a) & (b == 0))  # MindSpore makes this -inf; kbuild keeps the NaN
-    yield from ((single(name, a[followed], b[followed]), True) for name in ("Div", "RealDiv", "FloorDiv"))
+    yield from ((single(name, a, b), True) for name in ("Div", "RealDiv", "FloorDiv"))
     for target in (*FLOATS, *INTEGERS, "uint16", "uint32", "uint64", "bool"):
         yield single("Cast", x, np.dtype(target)), True
     rows = np.array([*itertools.permutations([NAN, 1, 2]), [-INF] * 3, [INF] * 3, [-INF, NAN, -INF]], dtype)

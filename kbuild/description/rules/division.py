@@ -1,5 +1,7 @@
 """Quotients, remainders and powers, with the results that unfused MindSpore gives at their edges."""
 
+import math
+
 from kbuild.description.builder import Builder
 from kbuild.description.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64
 from kbuild.description.graph import Tensor
@@ -15,7 +17,12 @@ def divide(b: Builder, name: str, x: Tensor, y: Tensor) -> Tensor:
         if name == "FloorDiv":
             # A rounded quotient may be a whole number when the true one is just below it.
             x, y = (b.cast(z, FLOAT32 if z.dtype.size == 2 else FLOAT64) for z in (x, y))
-        return b.apply(name, x, b.apply("Add", y, 0) if _may_be_zero(y) else y)
+        if not _may_be_zero(y):
+            return b.apply(name, x, y)
+        dividend, divisor = b.widen(x), b.widen(y)
+        if x.value is None:  # NaN is not above zero, so it counts as below
+            dividend = b.select(b.apply("Equal", divisor, 0), b.apply("Maximum", dividend, -math.inf), dividend)
+        return b.cast(b.apply(name, dividend, b.apply("Add", divisor, 0)), x.dtype)
     quotient = b.apply(name, x, y)
     if not _may_be_zero(y):
         return quotient

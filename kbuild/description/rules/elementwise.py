@@ -58,6 +58,8 @@ def _divide(call: Call) -> Tensor:
     b, name, (x, y) = call.b, call.op.name, _promoted(call, 2)
     if x.dtype.kind == "c":
         return arithmetic(b, name.removeprefix("Real"), x, y)
+    if name == "Div" and x.dtype.is_integer and call.translation.version >= 2:
+        call.translation.integer_quotients[call.op.outputs[0].name] = (x, y)
     quotient = divide(b, name if name == "FloorDiv" else "Div", x, y)
     return b.apply("Trunc", quotient) if name == "TruncateDiv" and x.dtype.kind == "f" else quotient
 
@@ -172,7 +174,12 @@ def _compare_and_select(call: Call) -> Tensor:
 
 @rule("Cast", "Identity", "IdentityMath", "TensorMove")
 def _convert(call: Call) -> Tensor:
-    return call.tensor(0)  # every result is cast to its declared type
+    x = call.tensor(0)
+    divided = call.translation.integer_quotients.get(call.op.inputs[0].name)
+    # MindSpore 2.10 sends a true division of integers so. A model's own cast has attributes.
+    if divided and len(call.op.inputs) == 2 and not call.op.attrs and call.dtype.kind == "f":
+        return divide(call.b, "Div", *(call.b.cast(operand, call.dtype) for operand in divided))
+    return x  # every result is cast to its declared type
 
 
 @rule("Complex")

@@ -18,7 +18,7 @@ def assign(call: Call, position: int, value: Tensor) -> Tensor:
 
 
 def stands_for_operand(call: Call, output: int, position: int) -> None:
-    """An output that is only another name for a written operand. The kernel does not fill it."""
+    """An output that is only another name for a written operand."""
     for result in call.op.outputs[output : output + 1]:  # a wrong count of outputs is reported later
         call.translation.unwritten.add(result.name)
         call.translation.share_storage(result.name, call.op.inputs[position].name)
@@ -37,6 +37,7 @@ def _assign(call: Call) -> Tensor:
     update = call.op.name.removeprefix("Assign")
     value = assign(call, 0, call.b.apply(update, *call.tensors(2)) if update else _second_operand(call))
     stands_for_operand(call, 0, 0)
+    call.translation.echoes.add(call.op.outputs[0].name)
     return value
 
 
