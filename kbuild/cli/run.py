@@ -106,7 +106,9 @@ def _answer(words: list[str], tally: Tally) -> None:
     session = json.loads(os.environ[link.SESSION])
     try:
         settings = _settings_of(session["folder"], session["settings"])
-        if what == "serve":
+        if what == "serve v2":  # its caller would fail on a kernel of AKG's, but can split one that is missing
+            settings = settings._replace(backend=settings.backend or ("native",))
+        if what.startswith("serve"):
             from kbuild.cli.serve import show_failure
             from kbuild.framework.server import Server
 

@@ -37,6 +37,6 @@ class Tally:
             f"{counts['failed']} failed in {sum(events['seconds']):.2f} s"
         )
         notes = set(events["note"])
-        if "fused" in notes:
+        if "fused" in notes or (events["built"] + events["cached"] and "unfused" not in notes):
             return line
         return f"{line}; {_FUSION_OFF if 'unfused' in notes else _NO_GRAPH if notes else _NO_MINDSPORE}"

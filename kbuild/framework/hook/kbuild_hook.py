@@ -53,7 +53,7 @@ class _Watcher:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != "mindspore":
             return None
-        others = (finder for finder in sys.meta_path if not isinstance(finder, _Watcher))
+        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec and spec.loader:
             execute = spec.loader.exec_module
@@ -83,7 +83,7 @@ def _adopt(mindspore: Any) -> None:
         print(f"kbuild: this MindSpore may keep its own build server, since it lacks {error}", file=sys.stderr)
         return
     _note("imported")
-    context.inspect_folder()  # a Custom op asks for its kernel with no compile
+    context.prepare()  # a Custom op, and a graph captured from bytecode, reach no executor's `compile`
 
 
 def _after(prepare: Callable[[], None], method: Callable[..., Any]) -> Callable[..., Any]:
@@ -107,31 +107,37 @@ class _Context:
     def _set(self, name: str, value: object) -> None:
         self._core.MSContext.get_instance().set_param(getattr(self._names, name), value)
 
+    def _flags(self) -> dict[str, str]:
+        words = os.environ.get(_FLAGS, self._get("graph_kernel_flags")).split()
+        return dict(word.partition("=")[::2] for word in words)
+
     def before_compile(self) -> None:
+        self.prepare()
+        level = self._flags().get("--opt_level", "2" if self._get("enable_graph_kernel") else "0")
+        _note("unfused" if level == "0" else "fused")
+
+    def prepare(self) -> None:
         os.environ.update(self._variables)  # the program may have cleared them
         if self._fuse:
             self._set("enable_graph_kernel", True)
-        words = os.environ.get(_FLAGS, self._get("graph_kernel_flags")).split()
-        flags = dict(word.partition("=")[::2] for word in words)
-        level = flags.get("--opt_level", "2" if self._get("enable_graph_kernel") else "0")
-        _note("unfused" if level == "0" else "fused")
-        if flags.get("--enable_dynamic_shape_fusion") in ("", "true", "True", "on", "1"):
-            self._allow_dynamic_kernels(flags)
-        self.inspect_folder()
+        if self._flags().get("--enable_dynamic_shape_fusion") in ("", "true", "True", "on", "1"):
+            self._allow_dynamic_kernels()
+        self._inspect_folder()
 
-    def _allow_dynamic_kernels(self, flags: dict[str, str]) -> None:
+    def _allow_dynamic_kernels(self) -> None:
         if self._get("device_target") != "CPU":
             return
         os.environ.setdefault("MS_DEV_SYMBOL_JIT", "off")  # it would abort, on a file that it has yet to write
+        flags = self._flags()
         passes = [*filter(None, flags.get("--enable_pass", "").split(",")), _DYNAMIC_PASS]
-        flags = {**flags, "--enable_pass": ",".join(dict.fromkeys(passes))}
+        flags["--enable_pass"] = ",".join(dict.fromkeys(passes))
         text = " ".join(f"{flag}={value}" if value else flag for flag, value in flags.items())
         if _FLAGS in os.environ:
             os.environ[_FLAGS] = text
         else:
             self._set("graph_kernel_flags", text)
 
-    def inspect_folder(self) -> None:
+    def _inspect_folder(self) -> None:
         root = self._get("compile_cache_path") or os.environ.get("MS_COMPILER_CACHE_PATH", "")
         folder = os.path.join(root, "akg_kernel_meta")
         if os.path.isdir(folder):

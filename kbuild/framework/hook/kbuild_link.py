@@ -52,9 +52,9 @@ def cold_command(words: list[str]) -> list[str]:
     return [*json.loads(os.environ[SESSION])["command"], "run", "--called", "--", *words]
 
 
-def serve() -> None:
+def serve(role: str) -> None:
     """Stands where MindSpore's server would, and hands its pipes to kbuild."""
-    words = ["serve", str(os.getppid())]
+    words = [role, str(os.getppid())]
     if call(words, (int(sys.argv[1]), int(sys.argv[2]))):
         os._exit(0)
     command = cold_command([*words, *sys.argv[1:3]])

@@ -2,4 +2,4 @@
 
 from kbuild_link import serve  # type: ignore[import-not-found]
 
-serve()
+serve("serve")
