@@ -22,7 +22,14 @@ _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(HOOK_FOLDER)))
 _START = "import sys; root = sys.argv.pop(1); root in sys.path or sys.path.insert(0, root); import kbuild.__main__"
 # Runs this kbuild clear of the user's PYTHONPATH, and so of their sitecustomize.
 OWN_COMMAND = (sys.executable, "-E", "-P", "-c", _START, _ROOT)
-_LOADED_LATE = ("filelock", "kbuild.engine.pool", "kbuild.framework.inspection", "kbuild.framework.server")
+_LOADED_LATE = (
+    "filelock",
+    "kbuild.engine.pool",
+    "multiprocess.connection",
+    "multiprocess.popen_fork",
+    "kbuild.framework.inspection",
+    "kbuild.framework.server",
+)
 
 Answer = Callable[[list[str], Tally], object]
 

@@ -32,6 +32,7 @@ FLAG_SETS = {
     "wide": f"--opt_level=2 --enable_cluster_ops={','.join(_CLUSTERED.split())} "
     f"--enable_expand_ops={','.join(_EXPANDED.split())}",
     "v2": "--opt_level=2 --kernel_generator=AKG_V2",
+    "dynamic": "--opt_level=2 --enable_dynamic_shape_fusion",  # each input's first dimension is unknown
     "experimental": "--opt_level=3",
 }
 _PACK_SIZE = 12

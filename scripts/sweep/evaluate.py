@@ -8,6 +8,7 @@ import importlib.util
 import itertools
 import os
 import pickle
+import re
 import signal
 import sys
 
@@ -56,6 +57,10 @@ def tensors(case, kind):
     if case.dtype == "bfloat16":
         swept = [tensor.astype(ms.bfloat16) for tensor in swept]
     return *swept, mask, indices
+
+
+def of_unknown_length(tensor):
+    return ms.Tensor(shape=[None, *tensor.shape[1:]], dtype=tensor.dtype) if tensor.shape else tensor
 
 
 def load(cases):
@@ -114,6 +119,8 @@ def as_graph(cases, flags, kinds):
     )  # ends this process: MindSpore's optimiser can loop for ever
     cells, pack = load(cases)
     graph, results = pack(cells), [{} for _ in cases]
+    if "dynamic_shape" in flags:
+        graph.set_inputs(*map(of_unknown_length, tensors(cases[0], kinds[0])))
     for kind in kinds:
         for found, result, cell in zip(results, graph(*tensors(cases[0], kind)), cells):
             found[kind] = arrays(result, cell)
@@ -135,12 +142,12 @@ def compare(cases, expected, flags):
             yield from compare(cases[::2], expected, flags)
             yield from compare(cases[1::2], expected, flags)
         else:
-            status = "raises" if unfused_graph(cases[0], kinds) else "unsupported"
+            status = "raises" if unfused_graph(cases[0], flags, kinds) else "unsupported"
             yield cases[0], status, " ".join(str(error).split())[:300], None
         return
     for case, found in zip(cases, results):
         if difference(case, found, expected[case]):
-            expected[case] = unfused_graph(case, kinds) or expected[case]
+            expected[case] = unfused_graph(case, flags, kinds) or expected[case]
         text = difference(case, found, expected[case])
         if text and len(cases) > 1 and (alone := next(compare([case], expected, flags)))[1] != "agrees":
             yield alone
@@ -148,10 +155,10 @@ def compare(cases, expected, flags):
             yield case, "differs" if text else "agrees", text, pickle.dumps((cases, found)) if text else None
 
 
-def unfused_graph(case, kinds):
+def unfused_graph(case, flags, kinds):
     """An eager call is far quicker, but a graph has the last word: the two modes differ in places."""
     try:
-        return as_graph([case], "--opt_level=0", kinds)[0]
+        return as_graph([case], re.sub(r"opt_level=\d", "opt_level=0", flags), kinds)[0]
     except Exception:
         return None
 

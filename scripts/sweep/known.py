@@ -16,11 +16,12 @@ _KNOWN = (
         r"assign_add\(self.p, x \* y\) \[.*shapes or types",
         "MindSpore declares the result [1], though the graph returns it",
     ),
-    (r"complex.*raises .*CReal", "MindSpore raises as it expands complex128, or a complex constant"),
+    (r"raises (CReal|Fail to parse)", "MindSpore cannot fuse complex128, or a complex or bfloat16 constant"),
     (r"float16.*differs ordinary inputs: the shapes or types differ", "MindSpore's graph drops a cast back to float16"),
     (r"(sigmoid|silu|softplus|mish|mean)\(.*float64.*ordinary inputs", "MindSpore does a step of it in float32"),
     (r"nn.(RNN|GRUCell|LSTMCell).*ordinary inputs", "unfused, float32 Tanh is up to 1e-4 off"),
     (r"gradient.*MultiheadAttention.*edge inputs: output 0 differs in 1 of", "sums of large terms cancel"),
+    (r"^(v2|dynamic): .*ops.assign\(self.p, x \+ y\) \* 2", "MindSpore declares the result [1], though it reads it"),
     (r"(bmm|[mM]at[mM]ul).*edge inputs", "whether a sum overflows depends on its order"),
     (r"ops.(SoftmaxCross|log_softmax|softplus|fast_gelu).*edge inputs", "MindSpore expands it to another formula"),
 )
