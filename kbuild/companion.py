@@ -4,6 +4,7 @@ The pool forks, so it cannot live beside the threads of Dask or fsspec. The two 
 """
 
 import contextlib
+import gc
 import os
 import pickle
 import select
@@ -12,7 +13,7 @@ import socket
 import struct
 import subprocess
 import sys
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any
 
 _LENGTH = struct.Struct("<Q")
@@ -33,9 +34,11 @@ class Channel:
         self.unsent += frame(message)
         self._push()
 
-    def receive(self, seconds: float) -> list[Any]:
-        """Waits up to `seconds` for news, and may return sooner with none. Raises `EOFError`."""
+    def receive(self, seconds: float, others: Iterable[int] = ()) -> list[Any]:
+        """Waits up to `seconds` for news here or on other descriptors, and may return with none. Raises `EOFError`."""
         poll = select.poll()
+        for descriptor in others:
+            poll.register(descriptor, select.POLLIN)
         poll.register(self.socket, select.POLLIN | (select.POLLOUT if self.unsent else 0))
         poll.poll(seconds * 1000)
         self._push()
@@ -118,6 +121,8 @@ class Stream:
 def serve_caller(serve: Callable[[Stream], Awaitable[None]]) -> None:
     """The `main()` of a companion that has an event loop."""
     import asyncio
+
+    gc.set_threshold(50_000, 20, 20)  # what the libraries loaded would be looked through again and again
 
     async def run() -> None:
         try:

@@ -72,6 +72,10 @@ class Pool:
         ended, self._ended = self._ended, []
         return ended
 
+    def descriptors(self) -> list[int]:
+        """For a caller that waits on other things too: one of these is readable when a task has ended."""
+        return list(self._slots)
+
     def drop(self, ids: set[int]) -> None:
         """Stops these tasks, though the outcome of one that has ended may still come. The others go on."""
         self._returned = deque(task for task in self._returned if task.id not in ids)

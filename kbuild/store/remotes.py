@@ -72,10 +72,17 @@ class _Folder:
 
 class _Bucket:
     def __init__(self, place: Place) -> None:
+        from aiobotocore.session import AioSession
+
         config = {"max_pool_connections": 2 * AT_ONCE, "retries": {"mode": "standard", "total_max_attempts": 2}}
+        # The client's own work for each request is what limits a fetch, so it is spared what nobody reads.
+        config |= {"user_agent": "kbuild", "parameter_validation": False}
+        config |= dict.fromkeys(("request_checksum_calculation", "response_checksum_validation"), "when_required")
+        session = AioSession()
+        session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
         # With any concurrency for one object, s3fs asks for its size first, which doubles the requests.
         self._files = fsspec.filesystem(
-            "s3", asynchronous=True, anon=place.anonymous, config_kwargs=config, max_concurrency=1
+            "s3", asynchronous=True, anon=place.anonymous, session=session, config_kwargs=config, max_concurrency=1
         )
         self._files.retries = 1  # attempts, around botocore's own
         self._path = place.path

@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import os
 import shutil
@@ -57,13 +58,19 @@ def dask(start_dask):
         yield cluster
 
 
-@pytest.fixture(scope="session")
-def seaweed(extra, tmp_path_factory):
-    if not shutil.which("weed"):
-        pytest.skip("needs SeaweedFS's `weed` on PATH; conda-forge has it as seaweedfs")
-    with Seaweed(tmp_path_factory.mktemp("seaweed")) as server:
-        server.wait_until_ready()
+@pytest.fixture(scope="session", autouse=True)
+def starting_seaweed(tmp_path_factory):
+    """SeaweedFS idles for 15 s before it takes writes, so it starts with the first test here."""
+    with Seaweed(tmp_path_factory.mktemp("seaweed")) if shutil.which("weed") else contextlib.nullcontext() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def seaweed(extra, starting_seaweed):
+    if not starting_seaweed:
+        pytest.skip("needs SeaweedFS's `weed` on PATH; conda-forge has it as seaweedfs")
+    starting_seaweed.wait_until_ready()
+    return starting_seaweed
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -148,7 +149,7 @@ def test_a_compiler_that_changes_on_a_worker_mid_build_builds_nothing_more(proje
     project.configure(f'[backends.cc]\ntargets = ["cpu"]\ncommand = ["sh", "{script}"]')
     for number in range(12):
         project.describe(f"k{number}", number)
-    kernels = project.build(f"--cluster={dask.address}", backends="cc")
+    kernels = project.build(f"--cluster={dask.address}", "--cluster-timeout=3", backends="cc")
     ran = script.read_text().count("\n# a new release")
     assert 1 <= ran <= 4
     assert sum(f"differs in file {script}" in kernel["error"] for kernel in kernels.values()) == 12 - ran
@@ -166,6 +167,23 @@ def test_the_ready_configuration(project, dask, bucket):
     assert statuses(project.kernels(*flags, "-o", "out")) == {"k": "built"}
     assert statuses(project.kernels(*flags, "-o", "second")) == {"k": "cached"}
     assert b"x86-64-v3" in project.published()["k.json"]
+
+
+def test_mindspore_runs_on_kernels_from_the_cluster_and_then_from_the_store(project, dask, bucket, mindspore_python):
+    def train(place):
+        (project.root / place).mkdir()
+        words = ["run", "--fuse", "--no-cache", f"--remote-cache={bucket}", "--remote-timeout=60", *on(dask)]
+        done = project.run(
+            *words, "--", mindspore_python, ROOT / "examples/models/train.py", "perceptron", cwd=project.root / place
+        )
+        assert done.returncode == 0 and "will be split" not in done.stderr, done.stderr
+        counts = dict(map(reversed, re.findall(r"(\d+) (built|cached|failed)", done.stderr.splitlines()[-1])))
+        return json.loads(done.stdout)["losses"], counts
+
+    asked = dask.log("left").count("objection_to")
+    losses, counts = train("first")
+    assert int(counts["built"]) > 0 and dask.log("left").count("objection_to") > asked
+    assert train("second") == (losses, {"built": "0", "cached": counts["built"], "failed": "0"})
 
 
 def test_losing_a_worker_then_all_workers_then_the_scheduler(project, start_dask):
@@ -204,10 +222,10 @@ def test_losing_a_worker_then_all_workers_then_the_scheduler(project, start_dask
             cluster.add_workers("third", slots=2)
             finish(build, "all are lost")
 
-        with start("none comes", f"--cluster={cluster.address}") as build:
+        with start("none comes", f"--cluster={cluster.address}", "--cluster-timeout=3") as build:
             lose("third")
             kernels = json.loads(build.communicate(timeout=100)[0])["kernels"]
-        assert all("the cluster has had no worker for 5 s" in kernel["error"] for kernel in kernels)
+        assert all("the cluster has had no worker for 3 s" in kernel["error"] for kernel in kernels)
 
         clients = cluster.log("scheduler").count("Receive client connection")
         with start("never", *on(cluster)) as build:

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import urllib.request
+from pathlib import Path
 
 import psutil
 
@@ -113,6 +114,7 @@ class Seaweed(Servers):
         super().__init__(folder)
         services = [f"-{name}.port{kind}" for name in ("s3", "filer", "master", "volume") for kind in ("", ".grpc")]
         ports = dict(zip(services, free_ports(len(services))))
+        self._ports = list(ports.values())
         self.endpoint, self._filer = (f"http://{LOOPBACK}:{ports[f'-{name}.port']}" for name in ("s3", "filer"))
         users = [
             {"name": key, "credentials": [{"accessKey": key, "secretKey": SECRET_KEY}], "actions": actions}
@@ -135,6 +137,12 @@ class Seaweed(Servers):
         for bucket in (PRIVATE, PUBLIC):
             self.until(lambda bucket=bucket: _succeeds(f"{self._filer}/buckets/{bucket}/ready", b"ready"))
         self.until(lambda: _succeeds(f"{self.endpoint}/{PUBLIC}/ready"))
+
+    def __exit__(self, *_):
+        super().__exit__()
+        for port in self._ports:  # it has no flag for where these go
+            for path in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
+                path.unlink(missing_ok=True)
 
 
 def _succeeds(url, upload=None):

@@ -17,6 +17,7 @@ from kbuild.engine.cluster.orders import Delivery, Order
 from kbuild.engine.task import Outcome, Task
 
 _BATCH_SECONDS = 0.25  # of work, which makes Dask's cost for each of its tasks a small part
+_AHEAD_SECONDS = 0.75
 _BATCH_JOBS = 32
 _BATCH_BYTES = 1 << 20
 _CHOICES = 32  # workers that a batch may go to; the scheduler's cost grows with their number
@@ -81,9 +82,9 @@ class Crew:
             return
         self._last_manned, self._was_manned = time.monotonic(), True
         slots = sum(self._slots.values())
-        # A second batch waits at each slot only if jobs are quick: a job must not be stuck behind a long one.
-        depth = 2 if self._pace is not None and self._pace < _BATCH_SECONDS else 1
-        while self._queue and len(self._batches) < depth * slots:
+        # Batches wait at the workers to hide the way there and back. The longer jobs are, the fewer need to.
+        ahead = 0 if self._pace is None else slots * _AHEAD_SECONDS // max(self._pace, _AHEAD_SECONDS)
+        while self._queue and len(self._batches) < slots + ahead:
             tasks = self._next_batch(math.ceil(len(self._queue) / slots))
             choices = random.sample(list(self._slots), min(len(self._slots), _CHOICES))
             name = uuid.uuid4().hex

@@ -16,7 +16,7 @@ from kbuild.engine.recipes import identify
 from kbuild.engine.task import Task
 from kbuild.settings import load_settings
 
-_POLL_SECONDS = 0.005  # the longest that a new batch waits while others run
+_WATCH_SECONDS = 0.1  # between looks at the running jobs' time and memory
 _PLACES = ("python", "mindspore")  # options that say where a compiler is, and are no part of its identity
 
 
@@ -30,9 +30,7 @@ def main() -> None:
             while True:
                 while messages:
                     foreman.take(*messages.popleft())
-                if foreman.is_busy:
-                    foreman.step()
-                messages += channel.receive(0 if foreman.is_busy else 60)
+                messages += foreman.step()
     os._exit(0)
 
 
@@ -45,10 +43,6 @@ class _Foreman:
         self._owners: dict[int, tuple[int, int]] = {}  # each task's batch, and its id there
         self._left: Counter[int] = Counter()  # of each batch
 
-    @property
-    def is_busy(self) -> bool:
-        return bool(self._owners)
-
     def take(self, verb: str, batch: int, tasks: list[Task] | None = None) -> None:
         if verb == "drop":
             self._drop(batch)
@@ -60,11 +54,14 @@ class _Foreman:
                 self._waiting.append(task._replace(id=next(self._serials)))
                 self._owners[self._waiting[-1].id] = (batch, task.id)
 
-    def step(self) -> None:
-        assert self._pool, "a task is taken only once the order is met"
+    def step(self) -> list[Any]:
+        """Moves the jobs on, and returns the messages that came meanwhile."""
+        if not self._pool or not self._owners:
+            return self._channel.receive(60)
         while self._waiting and self._pool.has_room(self._waiting[0]):
             self._pool.submit(self._waiting.popleft())
-        for serial, outcome in self._pool.wait(_POLL_SECONDS):
+        messages = self._channel.receive(_WATCH_SECONDS, self._pool.descriptors())
+        for serial, outcome in self._pool.wait(0):
             if serial in self._owners:
                 batch, number = self._owners.pop(serial)
                 lane = f"{self._order.backend} {outcome.worker}"
@@ -73,8 +70,9 @@ class _Foreman:
                 if not self._left[batch]:
                     del self._left[batch]
                     self._channel.send((batch, "done", "", ""))
-        if not self.is_busy:
+        if not self._owners:
             self._pool.cancel()  # so that it measures the free memory afresh
+        return messages
 
     def close(self) -> None:
         if self._pool:
