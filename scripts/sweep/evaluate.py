@@ -29,6 +29,8 @@ class Call{n}(nn.Cell):
 
     def weighted(self, x, y, z, m, i):
         result = self.call(x, y, z, m, i)
+        if ops.is_sequence_value_unknown(result.shape):
+            return result * ops.stop_gradient(result)
         return result * ramp(result.shape, result.dtype)
 
     def construct(self, x, y, z, m, i):

@@ -22,6 +22,7 @@ _KNOWN = (
     (r"nn.(RNN|GRUCell|LSTMCell).*ordinary inputs", "unfused, float32 Tanh is up to 1e-4 off"),
     (r"gradient.*MultiheadAttention.*edge inputs: output 0 differs in 1 of", "sums of large terms cancel"),
     (r"^(v2|dynamic): .*ops.assign\(self.p, x \+ y\) \* 2", "MindSpore declares the result [1], though it reads it"),
+    (r"gradient.*label_smoothing.*float16.*dies", "MindSpore 2.7.1's optimiser loops for ever, before any fusion"),
     (r"(bmm|[mM]at[mM]ul).*edge inputs", "whether a sum overflows depends on its order"),
     (r"ops.(SoftmaxCross|log_softmax|softplus|fast_gelu).*edge inputs", "MindSpore expands it to another formula"),
 )
