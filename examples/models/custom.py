@@ -28,5 +28,5 @@ class Regression(nn.Cell):
 def make(random, batch, features):
     net = Regression(features)
     x = random.standard_normal((batch, features), np.float32)
-    step = nn.TrainOneStepCell(nn.WithLossCell(net, nn.MSELoss()), nn.SGD(net.trainable_params(), 0.01))
+    step = nn.TrainOneStepCell(nn.WithLossCell(net, nn.MSELoss()), nn.SGD(net.trainable_params(), 0.002))
     return step, (x, x[:, :1].copy())

@@ -41,20 +41,17 @@ def backends(folder):
 def test_the_example_models_train_as_they_do_unfused(project, any_mindspore_python):
     output = functools.partial(subprocess.check_output, cwd=project.tmp, text=True)
     unfused = [json.loads(line) for line in output([any_mindspore_python, *TRAIN]).splitlines()]
-    fused, tally, err = run(project, "--fuse", "--", any_mindspore_python, *TRAIN)
+    (*fused, custom), tally, err = run(project, "--fuse", "--", any_mindspore_python, *TRAIN, "custom")
     assert len(fused) == len(unfused) == 5
     for ours, theirs in zip(fused, unfused):
         assert ours["losses"] == pytest.approx(theirs["losses"], rel=2e-5)
         assert ours["losses"][-1] < ours["losses"][0]
     assert "will be split" not in err and tally["failed"] == 0 and tally["built"] > 80
-    assert backends(project.root) == ["native"] * tally["built"]
+    assert custom["losses"][-1] < custom["losses"][0]
+    infos = project.root.glob("akg_kernel_meta/*.info")
+    assert sum('"name":"Custom"' in info.read_text() for info in infos) == 1
+    assert sorted(backends(project.root)) == ["akg", *["native"] * (tally["built"] - 1)]
     wait_for(lambda: not project.processes())
-
-
-def test_a_custom_op_is_built_by_the_programs_own_akg(project, any_mindspore_python):
-    (trained,), tally, err = run(project, "--fuse", "--", any_mindspore_python, TRAIN[0], "custom")
-    assert trained["losses"][-1] < trained["losses"][0]
-    assert backends(project.root).count("akg") == 1 and tally["failed"] == 0 and "will be split" not in err
 
 
 def test_cut_and_stale_kernels_are_built_again_in_each_folder(project, mindspore_python):
