@@ -179,3 +179,11 @@ def test_a_kernel_runs_on_a_small_stack():
         threading.stack_size(usual)
         thread.join()
     assert arrays[2][-1, -1] == 99 * 300 * 400
+
+
+def test_a_convolution_with_a_deep_window_stays_accurate():
+    sketch = Sketch()
+    image, window = sketch.input([1, 64, 65, 64], layout="NHWC"), sketch.input([2, 64, 64, 64], layout="NHWC")
+    result = sketch.op("Conv2D", image, window, shape=[1, 1, 2, 2], layout="NHWC", stride=[1] * 4, dilation=[1] * 4)
+    (found,) = results_of(sketch.parse(result), np.full(image["shape"], 0.1), np.ones(window["shape"])).outputs
+    np.testing.assert_allclose(found, 0.1 * 64**3, rtol=1e-4)

@@ -176,7 +176,7 @@ class _Product:
                 part = count(code, start, least(plus(start, _LONGEST_CHAIN), length), 1, one_step, zeros)
                 return [total + more for total, more in zip(totals, part)]
 
-            if length > _LONGEST_CHAIN:
+            if self.depth > _LONGEST_CHAIN:
                 return count(code, 0, length, _LONGEST_CHAIN, one_part, carried)
             return count(code, 0, length, 1, one_step, carried)
 
