@@ -1,5 +1,6 @@
 """What is fused, which schedule is chosen, and how the workspace is shared."""
 
+import itertools
 import json
 import random
 
@@ -120,3 +121,9 @@ def test_buffers_that_are_alive_together_never_overlap():
         )
         assert all(start + size <= following for (start, size), (following, _) in zip(alive, [*alive[1:], (total, 0)]))
     assert total < sum(buffer.nbytes for buffer in lives) / 5
+
+
+def test_buffers_that_keep_growing_still_share_their_room():
+    buffers = [Buffer(FLOAT32, 1024 + 16 * step) for step in range(500)]
+    _, total = workspace.place(list(itertools.pairwise(buffers)))
+    assert total == buffers[-2].nbytes + buffers[-1].nbytes
