@@ -7,10 +7,13 @@ import pytest
 
 from kbuild.backends.base import Job
 from kbuild.backends.native import NativeBackend
+from kbuild.backends.native.dynamic import write_dynamic
+from kbuild.backends.native.workspace import ALIGNMENT
 from kbuild.description import DescriptionError, parse
 from kbuild.description.specialise import specialise
 from kbuild.reference import Kernel, check, run, sample_inputs, verify
 from tests.support.describe import Sketch
+from tests.support.native import HOST
 from tests.support.random_graphs import random_dynamic_pair
 
 NATIVE = NativeBackend("native", {})
@@ -32,17 +35,19 @@ def softmax(rows="s1", columns="s2"):
     )
 
 
-@pytest.mark.parametrize("first", (0, 100))
-def test_random_graphs_with_hidden_extents(first):
+@pytest.mark.parametrize(
+    ("seeds", "most_ops", "least"), [(range(100), 10, 60), (range(100, 200), 10, 60), (range(200, 220), 100, 8)]
+)
+def test_random_graphs_with_hidden_extents(seeds, most_ops, least):
     verified = 0
-    for seed in range(first, first + 100):
-        static, dynamic = random_dynamic_pair(seed)
+    for seed in seeds:
+        static, dynamic = random_dynamic_pair(seed, most_ops)
         if dynamic.dynamic:
             with kernel_of(dynamic) as kernel:
                 verdict = check(kernel, static.graph, sample_inputs(static.graph))
             assert verdict.status != "wrong", (seed, verdict.reason)
             verified += verdict.status == "verified"
-    assert verified > 60
+    assert verified > least
 
 
 def test_one_softmax_for_every_size():
@@ -110,3 +115,39 @@ def test_values_that_break_a_symbol_are_refused(rows, columns, values, message):
 def test_one_value_serves_all_dimensions_of_an_id():
     description = softmax({"id": 1, "name": "a", "divisor": 8, "remainder": 1, "min": 9, "max": 17}, {"id": 1})
     assert parse(specialise(description, {"a": 17})).graph.inputs[0].shape == (17, 17)
+
+
+def test_a_list_of_constants_can_be_an_output_or_be_assigned():
+    sketch = Sketch()
+    x, target = sketch.input([-1]), sketch.input([3])
+    listed = sketch.op("Reshape", sketch.constant([1.0, 2.0, 3.0]), shape=[3])
+    assigned = sketch.op("Assign", target, sketch.constant([4.0, 5.0, 6.0]), shape=[1])
+    description = sketch.parse(listed, sketch.op("Neg", x), assigned)
+    graph = parse(specialise(description, {"input_0.0": 2})).graph
+    with kernel_of(description) as kernel:
+        outputs, writes = run(kernel, graph, [np.zeros(2), np.zeros(3)])
+    assert (outputs[0].tolist(), writes[1].tolist()) == ([1, 2, 3], [4, 5, 6])
+
+
+def turned_over_and_over(steps):
+    """Each step goes through memory, and the first result is needed to the end."""
+    sketch = Sketch()
+    first = x = sketch.op("Transpose", sketch.op("Neg", sketch.input([-1, -1], "int32")), perm=[1, 0])
+    for _ in range(2 * steps):
+        x = sketch.op("Transpose", sketch.op("Add", x, sketch.constant(1, "int32")), perm=[1, 0])
+    return sketch.parse(sketch.op("Add", x, first))
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (70, 33)])
+def test_a_long_graph_is_cut_into_functions(shape):
+    description, x = turned_over_and_over(40), np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
+    functions = write_dynamic(description.graph, HOST).split("define ")[1:]
+    assert len(functions) > 3 and max(function.count("\n") for function in functions) < 2000
+    graph = parse(specialise(description, {"input_0.0": shape[0], "input_0.1": shape[1]})).graph
+    with kernel_of(description) as kernel:
+        np.testing.assert_array_equal(run(kernel, graph, [x]).outputs[0], 80 - 2 * x.T)
+
+
+def test_the_workspace_does_not_grow_with_the_graph():
+    ir = write_dynamic(turned_over_and_over(200).graph, HOST)
+    assert 0 < ir.count(f", -{ALIGNMENT}\n") <= 8  # each room's size is rounded up once

@@ -24,11 +24,11 @@ def random_description(seed, most_elements=5000, most_ops=10):
     return generator.description(most_ops, generator.steps_for_any_size() + generator.steps_for_known_sizes())
 
 
-def random_dynamic_pair(seed):
+def random_dynamic_pair(seed, most_ops=10):
     """A static description, and the same one with some of its extents unknown."""
     chance = random.Random(seed)
     generator = _Generator(chance, 3000)
-    static = generator.description(10, generator.steps_for_any_size())
+    static = generator.description(most_ops, generator.steps_for_any_size())
     document = copy.deepcopy(static.document)
     hidden = {extent for x in static.graph.inputs for extent in x.shape if extent != 1 and chance.random() < 0.7}
     inputs = [group[0] for group in document["input_desc"]]

@@ -4,6 +4,7 @@ A boolean is a byte in memory and one bit in a register. A 16-bit float is its b
 """
 
 import struct
+from collections.abc import Iterable
 
 from kbuild.backends.native.ir import Code, Value
 from kbuild.description.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, UINT32, UINT64, DType, Number
@@ -37,6 +38,10 @@ def held_number(value: Number, dtype: DType) -> Number:
 
 def constant(code: Code, value: Number, dtype: DType, lanes: int = 1) -> Value:
     return code.constant(held_number(value, dtype), held_element(dtype), lanes)
+
+
+def table(code: Code, values: Iterable[Number], dtype: DType) -> Value:
+    return code.table([held_number(value, dtype) for value in values], stored_element(dtype))
 
 
 def from_stored(x: Value, dtype: DType) -> Value:

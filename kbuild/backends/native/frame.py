@@ -3,25 +3,23 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from kbuild.backends.native import formats
 from kbuild.backends.native.indexing import Index
-from kbuild.backends.native.ir import Code, Value
+from kbuild.backends.native.ir import Value
 from kbuild.backends.native.nodes import Buffer
 
 
 class Frame:
-    def __init__(self, code: Code, arguments: Value, workspace: Value, offsets: Mapping[Buffer, int]) -> None:
-        self.code = code
-        self._arguments, self._workspace, self._offsets = arguments, workspace, offsets
+    def __init__(
+        self, arguments: Value, workspace: Value, offsets: Mapping[Buffer, int], tables: Mapping[Buffer, Value]
+    ) -> None:
+        self.code = arguments.code
+        self._arguments, self._workspace, self._offsets, self._tables = arguments, workspace, offsets, tables
 
     def pointer(self, buffer: Buffer) -> Value:
         code = self.code
         if buffer.argument is not None:
             return code.load(code.offset(self._arguments, 1 + buffer.argument, "ptr"), "ptr")  # after the callbacks
-        if buffer.values is not None:
-            numbers = [formats.held_number(value, buffer.dtype) for value in buffer.values]
-            return code.table(numbers, formats.stored_element(buffer.dtype))
-        return code.offset(self._workspace, self._offsets[buffer], "i8")
+        return self._tables.get(buffer) or code.offset(self._workspace, self._offsets[buffer], "i8")
 
 
 class Task(NamedTuple):

@@ -3,12 +3,14 @@
 No optimiser runs on the result: what is written here is what the code generator gets.
 """
 
+import re
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from kbuild.backends.native.target import Target
 
 FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
+FUNCTION_LINES = 600  # a function ends after this many, since LLVM's time grows faster than its length
 _MANGLED = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}
 
 Lines = list["str | Lines"]
@@ -268,6 +270,19 @@ class Code:
             [f"define dso_local {header} nounwind {{", self._allocations, self.lines, f"ret {result}", "}"]
         )
         self.lines = outer
+
+    def outline(self, body: Callable[[], object], outside: Mapping[str, Value]) -> None:
+        """Runs `body` in a function of its own. `outside` holds, by name, the values that it may use from this one."""
+        outer, self.lines, self._allocations = (self.lines, self._allocations), [], []
+        body()
+        flat: list[str] = []
+        _flatten([self._allocations, self.lines], flat)
+        self.lines, self._allocations = outer
+        name, text = self.fresh("@part"), "\n".join(flat)
+        passed = [outside[used] for used in dict.fromkeys(re.findall(r"%v\d+", text)) if used in outside]
+        self._top_level.append(f"define internal void {name}({', '.join(map(str, passed))}) nounwind {{")
+        self._top_level += [text, "ret void", "}"]
+        self.invoke(name, passed)
 
     def trap(self) -> None:
         self.call("llvm.trap", (), "void")

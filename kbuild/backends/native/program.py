@@ -3,14 +3,13 @@
 import itertools
 from typing import NamedTuple
 
-from kbuild.backends.native import schedules, workspace
+from kbuild.backends.native import formats, schedules, workspace
 from kbuild.backends.native.frame import Frame, Task
-from kbuild.backends.native.ir import Code, Value
+from kbuild.backends.native.ir import FUNCTION_LINES, Code, Value
 from kbuild.backends.native.nest import Stage
 from kbuild.backends.native.target import Target
 
 _PARALLEL_CYCLES = 40_000  # less work than this is done before other threads have woken
-_FUNCTION_LINES = 600  # LLVM's time grows faster than a function's length
 
 
 class Program(NamedTuple):
@@ -41,6 +40,8 @@ class _Writer:
         self.block_dim = 1
         used = [[buffer for task in tasks for buffer in task.buffers] for tasks in phases]
         self._offsets, self.scratch_bytes = workspace.place(used)
+        buffers = dict.fromkeys(itertools.chain.from_iterable(used))
+        self._tables = {x: formats.table(code, x.values, x.dtype) for x in buffers if x.values is not None}
         serial: list[Task] = []
         for tasks in phases:
             threaded = [task for task in tasks if task.blocks > 1]
@@ -70,7 +71,7 @@ class _Writer:
             if threaded:
                 shared = Value(code, "%shared", "ptr")
                 arguments, scratch = code.load(shared, "ptr"), code.load(code.offset(shared, 1, "ptr"), "ptr")
-            frame, limit = Frame(code, arguments, scratch, self._offsets), code.length + _FUNCTION_LINES
+            frame, limit = Frame(arguments, scratch, self._offsets, self._tables), code.length + FUNCTION_LINES
             while waiting and code.length < limit:
                 task = waiting.pop()
                 if threaded:

@@ -32,6 +32,9 @@ class Extents:
     def of(self, tensor: Tensor) -> Shape:
         return self._shapes.get(tensor.id, tensor.shape)
 
+    def unknown(self) -> list[Value]:
+        return [extent for shape in self._shapes.values() for extent in shape if isinstance(extent, Value)]
+
     def size(self, tensor: Tensor) -> Index:
         return functools.reduce(times, self.of(tensor))
 

@@ -1,20 +1,21 @@
-"""Decides what a dynamic kernel keeps in memory, and writes its function."""
+"""Writes the functions of a dynamic kernel."""
 
 import functools
 from collections import defaultdict
+from collections.abc import Iterator
 
 from kbuild.backends.native import formats, pages
 from kbuild.backends.native.dynamic.extents import Extents
 from kbuild.backends.native.dynamic.loops import DynamicNest, Write
+from kbuild.backends.native.dynamic.plan import Level, plan, reinterprets
 from kbuild.backends.native.indexing import Index, as_value, plus, times
-from kbuild.backends.native.ir import Code, Value
+from kbuild.backends.native.ir import FUNCTION_LINES, Code, Value
 from kbuild.backends.native.target import Target
 from kbuild.backends.native.workspace import ALIGNMENT, STACK_BYTES
-from kbuild.description.graph import ELEMENTWISE, REDUCTIONS, Graph, Op, Tensor, same_layout
+from kbuild.description.graph import ELEMENTWISE, REDUCTIONS, Graph, Tensor
 
 ENTRY = "dynamic"
 _PRIMITIVES = ELEMENTWISE | REDUCTIONS | {"Transpose", "Reshape", "BroadcastTo", "Iota"}
-_EPOCH_OPS = 64  # no expression spans more, which bounds what is computed twice
 
 
 def obstacle(graph: Graph) -> str | None:
@@ -30,79 +31,88 @@ def write_dynamic(graph: Graph, target: Target) -> str:
     return code.text()
 
 
-def _reinterprets(op: Op) -> bool:
-    return op.name == "Reshape" and not same_layout(op.inputs[0].shape, op.output.shape)
-
-
-def _stored_tensors(graph: Graph) -> tuple[dict[int, Tensor], dict[int, int]]:
-    """The computed tensors that go through memory, and the level of loops in which each tensor is computed."""
-    stored = {tensor.id: tensor for tensor in graph.writes.values()}
-    levels: dict[int, int] = defaultdict(int)
-    epochs: dict[int, int] = {}
-    late: set[int] = set()  # usable only from the level after their own
-    floor = top = 0
-    for position, op in enumerate(graph.ops):
-        floor = top + 1 if position and position % _EPOCH_OPS == 0 else floor
-        epochs[op.output.id] = floor
-        level, moves = floor, op.name == "Transpose" or _reinterprets(op)
-        for x in (x for x in op.inputs if x.id in epochs):
-            if moves or epochs[x.id] < floor:
-                stored[x.id] = x
-            level = max(level, levels[x.id] + (moves or x.id in late))
-        levels[op.output.id] = level
-        top = max(top, levels[op.output.id])
-        if op.name in REDUCTIONS:
-            stored[op.output.id] = op.output
-            late.add(op.output.id)
-    return stored, levels
-
-
 class _Writer:
     def __init__(self, code: Code, graph: Graph) -> None:
         self._code, self._graph = code, graph
         self._extents = Extents(code, graph, Value(code, "%sizes", "ptr"))
         self._producers = {op.output.id: op for op in graph.ops}
-        self._memory = {tensor.id: self._argument(position) for position, tensor in enumerate(graph.inputs)}
-        for tensor in (x for op in graph.ops for x in op.inputs if x.value is not None and len(x.value) != 1):
-            numbers = [formats.held_number(value, tensor.dtype) for value in tensor.value or ()]
-            self._memory[tensor.id] = code.table(numbers, formats.stored_element(tensor.dtype))
+        self._aliases: dict[int, list[Tensor]] = defaultdict(list)  # the same memory in other shapes
+        for op in filter(reinterprets, graph.ops):
+            self._aliases[op.inputs[0].id].append(op.output)
+        self._memory: dict[int, Value] = {}
+        for position, tensor in enumerate(graph.inputs):
+            self._keep(tensor, self._argument(position))
+        results = [*graph.writes.values(), *(source for _, source in graph.outputs if source)]
+        for tensor in (*results, *(x for op in graph.ops for x in op.inputs)):
+            if tensor.value is not None and len(tensor.value) != 1 and tensor.id not in self._memory:
+                self._keep(tensor, formats.table(code, tensor.value, tensor.dtype))
 
     def _argument(self, position: int) -> Value:
         return self._code.load(self._code.offset(Value(self._code, "%tensors", "ptr"), position, "ptr"), "ptr")
 
+    def _keep(self, tensor: Tensor, pointer: Value) -> None:
+        """From now on the tensor is loaded, not computed."""
+        self._memory[tensor.id] = pointer
+        for alias in self._aliases[tensor.id]:
+            self._memory.setdefault(alias.id, pointer)
+
     def write(self) -> None:
         code, graph = self._code, self._graph
-        stored, levels = _stored_tensors(graph)
         homes: dict[int, Value] = {}
         copies = []
         for position, (_, source) in enumerate(graph.outputs, len(graph.inputs)):
             if source and (source.id in homes or source.id not in self._producers):
                 copies.append(Write(source, self._argument(position)))
             elif source:
-                stored[source.id], homes[source.id] = source, self._argument(position)
+                homes[source.id] = self._argument(position)
+        # Inputs change last, when nothing is left to read them.
+        copies += [Write(tensor, self._argument(position)) for position, tensor in graph.writes.items()]
 
-        offsets: dict[int, Index] = {}
-        total: Index = 0
-        for tensor in (tensor for tensor in stored.values() if tensor.id not in homes):
-            offsets[tensor.id] = total
-            total = plus(total, (times(self._extents.size(tensor), tensor.dtype.size) + ALIGNMENT - 1) & -ALIGNMENT)
+        levels = plan(graph)
+        offsets, total = self._place(levels, homes)
         if offsets:
             size = as_value(code, total)
             (scratch,) = code.when(
                 size > STACK_BYTES, lambda: [pages.map_pages(size)], [code.stack(f"[{STACK_BYTES} x i8]")]
             )
             pages.stop_if_null(scratch)
-            homes.update({number: code.offset(scratch, offset, "i8") for number, offset in offsets.items()})
+            pointers = {offset: code.offset(scratch, offset, "i8") for offset in dict.fromkeys(offsets.values())}
+            homes.update({number: pointers[offset] for number, offset in offsets.items()})
 
-        for level in sorted({levels[number] for number in stored}):
-            self._level([tensor for tensor in stored.values() if levels[tensor.id] == level], homes)
-        # Inputs change last, when nothing is left to read them.
-        for write in (*copies, *(Write(x, self._argument(position)) for position, x in graph.writes.items())):
-            self._nest([write])
+        known = (*self._extents.unknown(), *self._memory.values(), *homes.values(), *(x.pointer for x in copies))
+        self._emit(self._nests(levels, homes, copies), {value.name: value for value in known})
         if offsets:
             code.only_if(size > STACK_BYTES, functools.partial(pages.unmap_pages, scratch, size))
 
-    def _level(self, tensors: list[Tensor], homes: dict[int, Value]) -> None:
+    def _place(self, levels: list[Level], homes: dict[int, Value]) -> tuple[dict[int, Index], Index]:
+        """The offset in the workspace of each tensor that has no home, and the bytes that all of them need.
+
+        A tensor takes over the room of an expired one that is sure to be as large.
+        """
+        offsets: dict[int, Index] = {}
+        free: dict[object, list[Index]] = defaultdict(list)
+        total: Index = 0
+        for stored, expired in levels:
+            for x in (x for x in stored if x.id not in homes):
+                if rooms := free[self._extents.of(x), x.dtype.size]:
+                    offsets[x.id] = rooms.pop()
+                else:
+                    offsets[x.id] = total
+                    total = plus(total, (times(self._extents.size(x), x.dtype.size) + ALIGNMENT - 1) & -ALIGNMENT)
+            for x in (x for x in expired if x.id not in homes):
+                free[self._extents.of(x), x.dtype.size].append(offsets[x.id])
+        return offsets, total
+
+    def _nests(self, levels: list[Level], homes: dict[int, Value], copies: list[Write]) -> Iterator[list[Write]]:
+        """Each nest must be written before the next is asked for, since that changes what is in memory."""
+        for tensors, _ in levels:
+            yield from self._grouped(tensors, homes)
+            for tensor in tensors:
+                self._keep(tensor, homes[tensor.id])
+        yield from ([write] for write in copies)
+
+    def _grouped(self, tensors: list[Tensor], homes: dict[int, Value]) -> list[list[Write]]:
+        """Tensors of one shape share loops, if they reduce alike."""
         groups: dict[object, list[Write]] = defaultdict(list)
         reduced_over: dict[object, object] = {}
         ops = [self._producers.get(tensor.id) for tensor in tensors]
@@ -115,12 +125,19 @@ class _Writer:
             if not op or op.name not in REDUCTIONS:
                 shape = self._extents.of(tensor)
                 groups[shape, reduced_over.get(shape)].append(Write(tensor, homes[tensor.id]))
-        for writes in groups.values():
-            self._nest(writes)
-        self._memory.update({tensor.id: homes[tensor.id] for tensor in tensors})
+        return list(groups.values())
 
-    def _nest(self, writes: list[Write]) -> None:
-        for op in filter(_reinterprets, self._graph.ops):
-            if op.inputs[0].id in self._memory:
-                self._memory.setdefault(op.output.id, self._memory[op.inputs[0].id])
-        DynamicNest(self._code, self._extents, self._producers, self._memory, writes).emit()
+    def _emit(self, nests: Iterator[list[Write]], known: dict[str, Value]) -> None:
+        """The entry point takes the first nests, and calls further functions for the rest."""
+        code, waiting = self._code, next(nests, None)
+
+        def fill() -> None:
+            nonlocal waiting
+            limit = code.length + FUNCTION_LINES
+            while waiting and code.length < limit:
+                DynamicNest(code, self._extents, self._producers, self._memory, waiting).emit()
+                waiting = next(nests, None)
+
+        fill()
+        while waiting:
+            code.outline(fill, known)
