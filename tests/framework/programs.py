@@ -78,6 +78,19 @@ def batches():
     return {"losses": losses, "kernels": kernels}
 
 
+class FirstRow(nn.Cell):
+    def construct(self, x):
+        return ops.exp(x[:1] * 2) + 1
+
+
+def sizes_worked_out():
+    """MindSpore describes this kernel as static, but calls it as dynamic."""
+    cell = FirstRow()
+    for x in (X, np.tile(X, 100_000)):  # the second has threaded steps
+        cell.set_inputs(ms.Tensor(shape=[None, x.shape[1]], dtype=ms.float32))
+        np.testing.assert_allclose(cell(ms.Tensor(x)).asnumpy(), np.exp(x[:1] * 2) + 1, rtol=1e-5)
+
+
 def dynamic_batches():
     ms.set_context(enable_graph_kernel=True, graph_kernel_flags="--enable_dynamic_shape_fusion")
     return batches()

@@ -85,8 +85,8 @@ def test_one_parameter_as_two_inputs(project, mindspore_python):
 
 
 def test_one_build_serves_every_batch_size_and_static_kernels_serve_v2(project, any_mindspore_python):
-    command = ("--", any_mindspore_python, PROGRAMS, "batches", "v2", "dynamic_batches")
-    (unfused, _, fused), tally, err = run(project, *command)
+    command = ("--", any_mindspore_python, PROGRAMS, "batches", "v2", "dynamic_batches", "sizes_worked_out")
+    (unfused, _, fused, _), tally, err = run(project, *command)
     assert fused["losses"] == pytest.approx(unfused["losses"], rel=2e-5)
     assert set(unfused["kernels"]) == {0} and len(set(fused["kernels"])) == 1
     assert "will be split" not in err and backends(project.root) == ["native"] * tally["built"]

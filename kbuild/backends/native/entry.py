@@ -17,6 +17,7 @@ from kbuild.backends.native.target import Target
 from kbuild.backends.native.workspace import ALIGNMENT, STACK_BYTES
 
 _LAUNCH, _MALLOC, _FREE = range(3)  # in the table of callbacks
+_MOST_THREADS = 2048  # below the first block of any of glibc's heaps
 _PLAN = struct.Struct("<qq")  # the workspace's bytes, and the number of steps
 _STEP = struct.Struct("<qq")  # its function's distance from the plan, and whether it runs on every thread
 
@@ -62,11 +63,21 @@ def _first_convention(code: Code) -> None:
 
 def _second_convention(code: Code) -> None:
     callbacks, threads, tensors = (Value(code, name, "ptr") for name in ("%callbacks", "%threads", "%tensors"))
+    thread_count = code.load(threads, "i32")
+    # Where MindSpore has worked out an unknown size, it sends a static description but calls `f(tensors, sizes)`.
+    # The count is then the low half of a pointer into the heap.
+    with_sizes = thread_count.compare("ugt", _MOST_THREADS)
 
     def launch(function: Value, shared: Value) -> None:
-        code.invoke(code.load(callbacks, "ptr").name, [function, shared, shared, code.load(threads, "i32")], "i32")
+        code.only_if(
+            with_sizes,
+            lambda: code.invoke(function.name, [code.constant(0, "i32"), code.constant(1, "i32"), shared], "i32"),
+            lambda: code.invoke(code.load(callbacks, "ptr").name, [function, shared, shared, thread_count], "i32"),
+        )
 
-    _follow_plan(code.offset(tensors, -1, "ptr"), launch, pages.map_pages, pages.unmap_pages)
+    _follow_plan(
+        code.offset(with_sizes.select(callbacks, tensors), -1, "ptr"), launch, pages.map_pages, pages.unmap_pages
+    )
 
 
 def _follow_plan(
