@@ -151,3 +151,13 @@ def test_a_long_graph_is_cut_into_functions(shape):
 def test_the_workspace_does_not_grow_with_the_graph():
     ir = write_dynamic(turned_over_and_over(200).graph, HOST)
     assert 0 < ir.count(f", -{ALIGNMENT}\n") <= 8  # each room's size is rounded up once
+
+
+@pytest.mark.parametrize("shape", ([-1, 19], [3, -1]))
+def test_complex_numbers(shape):
+    sketch = Sketch()
+    x, y = sketch.input(shape, "complex64"), sketch.input(shape, "complex64")
+    product = sketch.op("Mul", x, y)
+    turned = sketch.op("Transpose", product, shape=shape[::-1], perm=[1, 0])
+    description = sketch.parse(turned, sketch.op("Abs", product, dtype="float32"), x)
+    assert verify(description, NATIVE.compile(Job(description)).files).status == "verified"

@@ -20,9 +20,9 @@ _PRIMITIVES = ELEMENTWISE | REDUCTIONS | {"Transpose", "Reshape", "BroadcastTo",
 
 def obstacle(graph: Graph) -> str | None:
     for op in graph.ops:
-        if op.name not in _PRIMITIVES or "c" in (x.dtype.kind for x in (*op.inputs, op.output)):
+        if op.name not in _PRIMITIVES:
             return f"op_desc[{op.origin}]: a kernel for unknown sizes cannot have this op; --dim gives the sizes"
-    return "it moves complex numbers of unknown sizes" if any(x.dtype.kind == "c" for x in graph.inputs) else None
+    return None
 
 
 def write_dynamic(graph: Graph, target: Target) -> str:

@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from kbuild.backends.native import formats, operations, vectors
-from kbuild.backends.native.dynamic.extents import Extents, Shape
+from kbuild.backends.native.dynamic.extents import Extents
 from kbuild.backends.native.indexing import Index, as_value, count, plus, power_of_two_above, times
 from kbuild.backends.native.ir import Code, Value
-from kbuild.description.dtypes import FLOAT32
+from kbuild.description.dtypes import FLOAT32, PART_OF, DType
 from kbuild.description.graph import ELEMENTWISE, Op, Tensor
 
 Axes = tuple[int | None, ...]  # the loop that runs along each axis of a tensor
-Use = tuple[Tensor, Axes]
+Use = tuple[Tensor, Axes, int]  # and, of a complex tensor, 0 for the real part and 1 for the imaginary
 Step = Callable[[list[Value]], list[Value]]
 
 
@@ -25,6 +25,7 @@ class Write(NamedTuple):
     tensor: Tensor
     pointer: Value
     reduction: Op | None = None  # that reduces `tensor` on its way
+    part: int = 0
 
 
 class DynamicNest:
@@ -34,6 +35,7 @@ class DynamicNest:
         self, code: Code, extents: Extents, inlined: Mapping[int, Op], memory: Mapping[int, Value], writes: list[Write]
     ) -> None:
         """A tensor is loaded if it is in `memory`, and else is a constant or is computed by its op in `inlined`."""
+        writes = [write._replace(part=part) for write in writes for part in range(_parts(write.tensor))]
         self._code, self._extents, self._inlined, self._memory, self._writes = code, extents, inlined, memory, writes
         self._shape = shape = extents.of(writes[0].tensor)
         self._reductions = [write for write in writes if write.reduction]
@@ -46,10 +48,10 @@ class DynamicNest:
         self._uses: dict[Use, list[Use]] = {}  # operands come before what reads them
         self._loads: dict[Use, Place] = {}
         for write in writes:
-            self._visit((write.tensor, self._axes))
+            self._visit((write.tensor, self._axes, write.part))
         results = (write.reduction.output if write.reduction else write.tensor for write in writes)
-        self._stores = [self._place(w.pointer, extents.of(x), self._axes) for w, x in zip(writes, results)]
-        widest = max(formats.computed_size(tensor.dtype) for tensor, _ in self._uses)
+        self._stores = [self._place(w.pointer, (x, self._axes, w.part)) for w, x in zip(writes, results)]
+        widest = max(formats.computed_size(_real_type(tensor)) for tensor, _, _ in self._uses)
         self._lanes = code.target.vector_bytes // widest
 
     def emit(self) -> None:
@@ -57,28 +59,33 @@ class DynamicNest:
         self._kept(order)
 
     def _visit(self, use: Use) -> None:
-        tensor, axes = use
+        tensor, axes, part = use
         if use in self._uses:
             return
         operands: list[Use] = []
         if tensor.id in self._memory:
-            self._loads[use] = self._place(self._memory[tensor.id], self._extents.of(tensor), axes)
+            self._loads[use] = self._place(self._memory[tensor.id], use)
         elif tensor.value is None and self._inlined[tensor.id].name != "Iota":
-            operands = [(x, _operand_axes(self._inlined[tensor.id], x, axes)) for x in self._inlined[tensor.id].inputs]
+            op = self._inlined[tensor.id]
+            if op.name == "Complex":
+                operands = [(op.inputs[part], _operand_axes(op, op.inputs[part], axes), 0)]
+            else:
+                operands = [(x, _operand_axes(op, x, axes), part or int(op.name == "CImag")) for x in op.inputs]
             for operand in operands:
                 self._visit(operand)
         self._uses[use] = operands
 
-    def _place(self, pointer: Value, shape: Shape, axes: Axes) -> Place:
+    def _place(self, pointer: Value, use: Use) -> Place:
+        tensor, axes, part = use
         strides: list[Index] = [0] * len(self._shape)
-        stride: Index = 1
-        for extent, loop in zip(reversed(shape), reversed(axes)):
+        stride: Index = _parts(tensor)
+        for extent, loop in zip(reversed(self._extents.of(tensor)), reversed(axes)):
             if loop is not None and extent != 1:
                 strides[loop] = stride
                 if isinstance(extent, Value) and extent is not self._shape[loop]:
                     strides[loop] = extent.equals(1).select(0, as_value(self._code, stride))
             stride = times(stride, extent)
-        return Place(pointer, strides)
+        return Place(self._code.offset(pointer, part, formats.stored_element(_real_type(tensor))), strides)
 
     def _address(self, place: Place, element: str) -> Value:
         offset = functools.reduce(plus, map(times, self._indices, place.strides))
@@ -138,7 +145,7 @@ class DynamicNest:
             values[use] = self._compute(use, [values[operand] for operand in operands])
         following: list[Value] = []
         for write, place in zip(self._writes, self._stores):
-            x = values[write.tensor, self._axes]
+            x = values[write.tensor, self._axes, write.part]
             if write.reduction:
                 total, used = totals[len(following)], self._used if self._last in self._reduced else x.lanes
                 following.append(operations.accumulate(write.reduction.name, total, x, write.tensor.dtype, used))
@@ -148,12 +155,14 @@ class DynamicNest:
 
     def _store(self, place: Place, x: Value) -> None:
         x = formats.to_stored(x)
-        vectors.store(self._address(place, x.element), x, 1, self._used if x.lanes > 1 else 1)
+        stride, used = (place.strides[self._last], self._used) if x.lanes > 1 else (1, 1)
+        assert isinstance(stride, int), "a result is dense"
+        vectors.store(self._address(place, x.element), x, stride, used)
 
     def _compute(self, use: Use, operands: list[Value]) -> Value:
         tensor = use[0]
         if use in self._loads:
-            place, element = self._loads[use], formats.stored_element(tensor.dtype)
+            place, element = self._loads[use], formats.stored_element(_real_type(tensor))
             stride, address = place.strides[self._last], self._address(place, element)
             if stride == 0:
                 return formats.from_stored(self._code.load(address, element), tensor.dtype).splat(self._width)
@@ -168,11 +177,19 @@ class DynamicNest:
             return vectors.ramp(
                 first, int(loop == self._last), formats.stored_element(tensor.dtype), self._used, self._width
             )
-        if op.name in ELEMENTWISE:
+        if op.name in ELEMENTWISE - {"Complex", "CReal", "CImag"}:
             last = op.inputs[-1]
             known = last.value[0] if last.value and len(last.value) == 1 else None
             return operations.apply(op.name, operands, last.dtype, tensor.dtype, known)
         return operands[0]
+
+
+def _real_type(tensor: Tensor) -> DType:
+    return PART_OF.get(tensor.dtype, tensor.dtype)
+
+
+def _parts(tensor: Tensor) -> int:
+    return 2 if tensor.dtype.kind == "c" else 1
 
 
 def _operand_axes(op: Op, operand: Tensor, axes: Axes) -> Axes:
