@@ -38,6 +38,11 @@ class Settings(NamedTuple):
     backends: Mapping[str, Mapping[str, Any]] = MappingProxyType({})  # each backend's options
     tables: tuple[str, ...] = ()  # the backends that a file gives options to
 
+    @property
+    def local_cache(self) -> str | None:
+        """The local cache's folder, if one is to be used."""
+        return None if self.no_cache else self.cache_dir
+
 
 def _text(value: Any) -> str:
     text = os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -4,12 +4,18 @@ import contextlib
 import hashlib
 import os
 import time
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 
 MISSING = "missing"
 _CHEAP_BYTES = 1 << 19  # hashed in about the time that looking up a remembered hash takes
 _SETTLED_NS = 2 * 10**9  # within one tick of a coarse clock, a file can change and keep its times
+_memos: str | None = None
+
+
+def remember_in(cache: str | None) -> None:
+    """Names the cache folder that keeps the hashes of large files for this process. With None, none is kept."""
+    global _memos
+    _memos = cache and os.path.join(cache, "file-hashes")
 
 
 def declared(inputs: Iterable[str], variables: Iterable[str]) -> dict[str, str]:
@@ -25,9 +31,20 @@ def path_digest(path: str) -> str:
     """Of a file's bytes, or of the names and bytes of all files under a folder."""
     if not os.path.isdir(path):
         return _file_digest(path)
-    files = sorted(file for file in Path(path).rglob("*") if "__pycache__" not in file.parts and file.is_file())
-    listing = [(str(file.relative_to(path)), _file_digest(str(file))) for file in files]
+    listing = [(os.path.relpath(file, path), _file_digest(file)) for file in _files_under(path)]
     return hashlib.sha256(repr(listing).encode()).hexdigest()
+
+
+def _files_under(path: str) -> Iterator[str]:
+    """Follows each link once, as a compiler would find the files behind it."""
+    seen = set()
+    for folder, inner, names in os.walk(path, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:
+            inner.clear()
+            continue
+        seen.add(real)
+        inner[:] = sorted(name for name in inner if name != "__pycache__")
+        yield from (os.path.join(folder, name) for name in sorted(names))
 
 
 def _file_digest(path: str) -> str:
@@ -36,18 +53,17 @@ def _file_digest(path: str) -> str:
     status = os.stat(path)
     signature = f"1 {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
     try:
-        if status.st_size <= _CHEAP_BYTES or time.time_ns() - status.st_ctime_ns < _SETTLED_NS:
+        if not _memos or status.st_size <= _CHEAP_BYTES or time.time_ns() - status.st_ctime_ns < _SETTLED_NS:
             return _hash(path)
-        return _remembered_hash(path, signature)
+        return _remembered_hash(path, signature, _memos)
     except OSError:  # a program can be executable and not readable
         return signature
 
 
-def _remembered_hash(path: str, signature: str) -> str:
-    import platformdirs
+def _remembered_hash(path: str, signature: str, folder: str) -> str:
+    from pathlib import Path  # every build imports this module, and few come here
 
-    cache = os.environ.get("KBUILD_CACHE_DIR") or platformdirs.user_cache_dir("kbuild")
-    memo = Path(cache, "file-hashes", hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest())
+    memo = Path(folder, hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest())
     with contextlib.suppress(OSError, ValueError):
         seen, digest = memo.read_text().split("\n")
         if seen == signature and len(digest) == 64:

@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
+from kbuild.backends import fingerprint
 from kbuild.backends.base import Backend, OptionError
 from kbuild.errors import SettingsError
 from kbuild.settings import Settings, suggestion
@@ -29,6 +30,7 @@ class Registry:
     @classmethod
     def checked(cls, settings: Settings) -> Self:
         """Makes every backend that the settings name, so that a mistake shows before any work is done."""
+        fingerprint.remember_in(settings.local_cache)
         registry = cls(settings.backends)
         for name in (*settings.tables, *settings.backend, *(name for _, names in settings.kernels for name in names)):
             registry[name]

@@ -37,7 +37,7 @@ class Engine:
         self._folder: Folder | None = None
         self._cluster: Executor | None = self._extra("cluster")
         shared: SharedCache | None = self._extra("remote_cache")
-        local = Cache(settings.cache_dir, settings.cache_size) if settings.cache_dir and not settings.no_cache else None
+        local = Cache(settings.local_cache, settings.cache_size) if settings.local_cache else None
         self._caches = Caches(local, shared)
 
     def build(self, request: Request, on_kernel: OnKernel | None = None) -> Report:

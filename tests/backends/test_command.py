@@ -98,7 +98,7 @@ def test_the_identity_follows_what_is_declared_and_nothing_else(tmp_path, monkey
 
 
 def test_a_large_files_hash_is_remembered_until_it_changes(tmp_path, monkeypatch):
-    monkeypatch.setenv("KBUILD_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(fingerprint, "_memos", str(tmp_path / "cache/file-hashes"))
     monkeypatch.setattr(time, "time_ns", lambda: sys.maxsize)
     large = tmp_path / "compiler"
     large.write_bytes(bytes(1 << 20))
@@ -110,3 +110,15 @@ def test_a_large_files_hash_is_remembered_until_it_changes(tmp_path, monkeypatch
     assert fingerprint.path_digest(str(large)) == digest
     large.write_bytes(bytes(1 << 21))
     assert fingerprint.path_digest(str(large)) != digest
+
+
+def test_a_folders_digest_follows_links_once(tmp_path):
+    for name in ("inputs", "elsewhere"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "inputs/tilings").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/loop").symlink_to(tmp_path / "inputs")
+    digests = set()
+    for text in ("one", "two"):
+        (tmp_path / "elsewhere/a.json").write_text(text)
+        digests.add(fingerprint.path_digest(str(tmp_path / "inputs")))
+    assert len(digests) == 2

@@ -1,0 +1,32 @@
+"""What the engine makes of the files of a command backend."""
+
+import json
+import sys
+
+import numpy
+import pytest
+
+COMPILER = """
+import hashlib, json, pathlib, sys
+
+info, out, flags = (pathlib.Path(path) for path in (*sys.argv[1:], "flags"))
+binary = flags.read_bytes()
+(out / f"{info.stem}.so").write_bytes(binary)
+(out / f"{info.stem}.json").write_text(json.dumps({"kernelName": info.stem, "sha256": hashlib.sha256(binary).hexdigest()}))
+"""
+
+
+def configure(project, *inputs):
+    (project.root / "mycc.py").write_text(COMPILER)
+    (project.root / "flags").write_text("old")
+    command = json.dumps([sys.executable, "mycc.py", "{info}", "{out}"])
+    project.configure(f'[backends.mycc]\ntargets = ["cpu"]\ncommand = {command}\ninputs = {json.dumps(inputs)}')
+
+
+@pytest.mark.parametrize("flag, folders", [("--cache-dir=chosen", ["chosen"]), ("--no-cache", [])])
+def test_hashes_are_remembered_only_in_the_cache_that_is_in_use(project, flag, folders):
+    large_and_old = numpy._core._multiarray_umath.__file__
+    configure(project, large_and_old)
+    project.describe("a")
+    assert project.build(flag, backends="mycc")["a"]["status"] == "built"
+    assert [path.parent.name for path in project.root.rglob("file-hashes")] == folders
