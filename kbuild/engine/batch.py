@@ -1,5 +1,6 @@
 """One request, from its plan to its report."""
 
+import contextlib
 import json
 import math
 import os
@@ -54,6 +55,7 @@ class Batch:
             request, settings.timeout, self._recipes, caches, executor, self._trace, self._keep
         )
         self._decided: list[tuple[Ticket, Decision]] = []
+        self._compiled: dict[str, dict[str, str]] = {}  # for each backend, its jobs' keys by kernel
         self._ended = 0
 
     def run(self) -> Report:
@@ -81,6 +83,7 @@ class Batch:
         finally:
             self._dispatcher.close()
             self._publish()
+            warnings += self._disown_changed()
             warnings += self._caches.flush(in_haste=interrupted)
         self._amend()
         if self._request.trace:
@@ -124,6 +127,8 @@ class Batch:
             outcome = entrant.answer.outcome
             verified = entrant.verdict is not None and entrant.verdict.status == "verified"
             is_news = not entrant.answer.cached or verified > entrant.answer.verified
+            if entrant.key and not entrant.answer.cached:
+                self._compiled.setdefault(entrant.backend, {})[ticket.kernel.source.name] = entrant.key
             if entrant.status == "wrong":
                 self._caches.discard(entrant.key)
             elif entrant.key and entrant.status != "failed" and decision.winner and is_news:
@@ -183,6 +188,19 @@ class Batch:
             files.remove(self._folder.log_path(source.name))
         self._trace.add(MAIN, "publish", start, time.time() - start, kernel=source.name)
         return result._replace(in_place=True) if kernel.reason == UNVERIFIED and winner.answer.cached else result
+
+    def _disown_changed(self) -> list[str]:
+        """What a compiler made while it was being edited may not be what the keys say. Returns warnings."""
+        changed = [backend for backend in self._compiled if self._recipes.has_changed(backend)]
+        for backend in changed:
+            for key in self._compiled[backend].values():
+                self._caches.discard(key)
+            with contextlib.suppress(OSError), self._folder.changing({}):
+                for record in filter(None, map(self._folder.manifest.records.get, self._compiled[backend])):
+                    self._folder.amend(record._replace(state="retry"))
+        return [
+            f"backend {name} changed during the build; the next build compiles its kernels again" for name in changed
+        ]
 
     def _amend(self) -> None:
         if self._plan.amended and not self._request.dry_run and os.access(self._folder.path, os.W_OK):

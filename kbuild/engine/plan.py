@@ -184,4 +184,4 @@ class Plan:
         if (change := self._changes.get((old.recipe, route))) is None:
             change = self._recipes.change(recipe, route) if recipe else "its record is damaged"
             self._changes[old.recipe, route] = change
-        return change or ("a backend was cut short last time" if old.state == "retry" else "")
+        return change or ("a backend was cut short last time, or changed as it ran" if old.state == "retry" else "")

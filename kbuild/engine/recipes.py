@@ -81,6 +81,10 @@ class Recipes:
                 self._identities[backend] = {}
         return self._identities[backend]
 
+    def has_changed(self, backend: str) -> bool:
+        """Whether its identity is no longer the one that this request's keys were made from."""
+        return Recipes(self._settings, self._registry).identity(backend) != self.identity(backend)
+
     def attrs_for(self, backend: str, route: Route) -> str:
         return route.attrs if getattr(self._registry[backend], "reads_attrs", True) else "{}"
 

@@ -27,7 +27,7 @@ class Record(NamedTuple):
     suffixes: str  # joined by "/"
     files_stamp: str
     files_digest: str  # settles it when the stamp differs, as after a copy or a chmod
-    state: str  # verified; retry, if a backend that might have won was cut short; or empty
+    state: str  # verified; retry, if a backend that might have won was cut short or changed; or empty
     story: str  # JSON: why it was built, and the candidates
 
 

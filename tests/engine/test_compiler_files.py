@@ -30,3 +30,17 @@ def test_hashes_are_remembered_only_in_the_cache_that_is_in_use(project, flag, f
     project.describe("a")
     assert project.build(flag, backends="mycc")["a"]["status"] == "built"
     assert [path.parent.name for path in project.root.rglob("file-hashes")] == folders
+
+
+def test_what_was_built_while_the_compiler_changed_is_not_trusted_when_it_changes_back(project):
+    configure(project, "flags")
+    project.describe("a")
+    (project.root / "edit").touch()
+    edit = 'import os, pathlib\nif os.path.exists("edit"): pathlib.Path("flags").write_text("new")'
+    (project.root / "mycc.py").write_text(edit + COMPILER)
+    assert "mycc changed during the build" in project.run("build", "src", "-o", "out", "--backend=mycc").stderr
+    assert project.published()["a.so"] == b"new"
+    (project.root / "edit").unlink()
+    (project.root / "flags").write_text("old")
+    assert project.build(backends="mycc")["a"]["status"] == "built"
+    assert project.published()["a.so"] == b"old"
