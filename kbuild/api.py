@@ -1,5 +1,6 @@
 """kbuild as a library."""
 
+import json
 import os
 import pickle
 import subprocess
@@ -10,7 +11,7 @@ from typing import Any, TypedDict, Unpack
 from kbuild.engine.report import KernelResult, Report
 from kbuild.engine.request import Request, Text
 from kbuild.engine.sources import kernel_folder
-from kbuild.errors import KbuildError
+from kbuild.errors import KbuildError, SettingsError
 from kbuild.settings import read_dims
 
 Path = str | os.PathLike[str]
@@ -55,15 +56,29 @@ def build(
     """
     listed = [sources] if isinstance(sources, str | bytes | os.PathLike) else sources
     given = [
-        Text(one, f"<description {n}>") if isinstance(one, bytes) else os.fspath(one) for n, one in enumerate(listed)
+        Text(one, f"<description {n}>") if isinstance(one, bytes) else _source_path(one) for n, one in enumerate(listed)
     ]
-    return _run(Request(given, os.fspath(output)), dict(options))
+    return _run(Request(given, os.fsdecode(output)), dict(options))
 
 
 def rebuild(folder: Path, ops: str | Sequence[str] = (), **options: Unpack[Options]) -> Report:
     """Brings the kernels in a folder up to date, or only those whose names match one of the globs `ops`."""
     only = [ops] if isinstance(ops, str) else list(ops)
-    return _run(Request([], kernel_folder(os.fspath(folder)), in_place=True, only=only), dict(options))
+    return _run(Request([], kernel_folder(os.fsdecode(folder)), in_place=True, only=only), dict(options))
+
+
+def _source_path(source: Path) -> str:
+    path = os.fsdecode(source)
+    if path.lstrip().startswith("{") and path.rstrip().endswith("}") and not os.path.exists(path):
+        raise SettingsError("a source that is a str is a path; give a description's JSON as bytes, with .encode()")
+    return path
+
+
+def _read_attrs(attrs: Any) -> dict[str, Any] | None:
+    try:
+        return None if attrs is None else dict(json.loads(json.dumps({**attrs})))
+    except (TypeError, ValueError) as error:
+        raise SettingsError(f"'attrs' must be a mapping that JSON can hold: {error}") from None
 
 
 def _run(request: Request, options: dict[str, Any]) -> Report:
@@ -73,7 +88,7 @@ def _run(request: Request, options: dict[str, Any]) -> Report:
 
     attrs, on_kernel, config = options.pop("attrs", None), options.pop("on_kernel", None), path("config")
     switches = {name: bool(options.pop(name, False)) for name in ("force", "dry_run")}
-    request = request._replace(attrs=attrs and dict(attrs), dump=path("dump"), trace=path("trace"))
+    request = request._replace(attrs=_read_attrs(attrs), dump=path("dump"), trace=path("trace"))
     request = request._replace(force=switches["force"], dry_run=switches["dry_run"])
     request = request._replace(dims=read_dims((options.pop("dims", None) or {}).items()))
     call = pickle.dumps((request, options, config, on_kernel is not None))

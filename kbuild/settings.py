@@ -142,13 +142,22 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 PLAIN = tuple(key for key in _READERS if key not in ("kernels", "backends"))
 
 
-def load_settings(flags: Mapping[str, Any] | None = None, config: str | None = None) -> Settings:
-    """`flags` holds settings by name, None for those not given. `config` is read in place of `./kbuild.toml`."""
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def load_settings(
+    flags: Mapping[str, Any] | None = None, config: str | None = None, spell: Callable[[str], str] = as_flag
+) -> Settings:
+    """`flags` holds settings by name, None for those not given, and `spell` names one of them in a message.
+
+    `config` is read in place of `./kbuild.toml`.
+    """
     files = [_read_file(path) for path in _config_files(config or os.environ.get("KBUILD_CONFIG"))]
     given = {key: value for key, value in (flags or {}).items() if value is not None}
     merged: dict[str, Any] = {}
     backends: dict[str, dict[str, Any]] = {}
-    for layer in (*files, _read_variables(), _read(given, lambda key: "--" + key.replace("_", "-"))):
+    for layer in (*files, _read_variables(), _read(given, spell)):
         if "backend" in layer:
             merged.pop("kernels", None)
         merged |= layer

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from kbuild import log
-from kbuild.settings import PLAIN, SELECTORS, Settings, load_settings, read_dims
+from kbuild.settings import PLAIN, SELECTORS, Settings, as_flag, load_settings, read_dims
 
 _SWITCH = {"action": "store_const", "const": True}
 _FLAGS: dict[str, dict[str, Any]] = {
@@ -32,7 +32,7 @@ def add_settings(parser: ArgumentParser, *names: str) -> None:
     """Adds a flag for each of these settings, or for all of them, and `--config`."""
     group = parser.add_argument_group("settings")
     for name in names or PLAIN:
-        group.add_argument(*(["-j"] if name == "jobs" else []), _flag(name), **_FLAGS[name])
+        group.add_argument(*(["-j"] if name == "jobs" else []), as_flag(name), **_FLAGS[name])
     group.add_argument("--config", metavar="FILE", help="read this in place of ./kbuild.toml")
 
 
@@ -60,11 +60,7 @@ def setting_words(arguments: Namespace) -> list[str]:
     for name in (*PLAIN, "config"):
         value = getattr(arguments, name, None)
         if value is True:
-            words.append(_flag(name))
+            words.append(as_flag(name))
         elif value is not None:
-            words += [f"{_flag(name)}={one}" for one in (value if isinstance(value, list) else [value])]
+            words += [f"{as_flag(name)}={one}" for one in (value if isinstance(value, list) else [value])]
     return words
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

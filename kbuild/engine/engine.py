@@ -12,7 +12,7 @@ from kbuild.engine.report import Report
 from kbuild.engine.request import Request
 from kbuild.engine.task import Executor, SharedCache
 from kbuild.errors import SettingsError
-from kbuild.settings import Settings
+from kbuild.settings import Settings, as_flag
 from kbuild.store.cache import Cache
 from kbuild.store.folder import Folder
 
@@ -84,5 +84,4 @@ class Engine:
         try:
             return getattr(importlib.import_module(module), function)(self.settings, self.registry)
         except ImportError as error:
-            flag = "--" + setting.replace("_", "-")
-            raise SettingsError(f"{flag} needs `pip install 'kbuild[cluster]'`: {error}") from None
+            raise SettingsError(f"{as_flag(setting)} needs `pip install 'kbuild[cluster]'`: {error}") from None

@@ -43,11 +43,21 @@ def test_from_threads_with_paths_and_bytes(inside, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_errors_that_stop_the_build_are_raised(inside):
-    with pytest.raises(kbuild.SettingsError, match="did you mean 'jobs'"):
-        kbuild.build("src", job=2)
-    with pytest.raises(kbuild.KbuildError, match="cannot be written"):
-        kbuild.build(description("a"), "/dev/null/out")
+@pytest.mark.parametrize(
+    "arguments, kind, message",
+    [
+        ({"job": 2}, kbuild.SettingsError, "^'job' is not a setting; did you mean 'jobs'"),
+        ({"attrs": {"tile": {4}}}, kbuild.SettingsError, "'attrs' must be a mapping that JSON can hold"),
+        ({"attrs": '{"tile": 4}'}, kbuild.SettingsError, "'attrs' must be a mapping"),
+        ({"sources": description("a").decode()}, kbuild.SettingsError, "JSON as bytes"),
+        ({"output": "/dev/null/out"}, kbuild.KbuildError, "cannot be written"),
+        ({"output": "a\0b"}, kbuild.KbuildError, "null byte"),
+    ],
+)
+def test_errors_that_stop_the_build_are_raised_and_nothing_is_printed(inside, capfd, arguments, kind, message):
+    with pytest.raises(kind, match=message):
+        kbuild.build(**{"sources": description("a")} | arguments)
+    assert capfd.readouterr() == ("", "")
 
 
 def test_attributes_are_in_the_key_but_for_those_without_effect(inside):
