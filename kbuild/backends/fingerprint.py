@@ -1,15 +1,19 @@
 """Parts of a backend's identity: what its files and environment variables hold."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import time
 from collections.abc import Iterable, Iterator
 
+from kbuild import log
+
 MISSING = "missing"
 _CHEAP_BYTES = 1 << 19  # hashed in about the time that looking up a remembered hash takes
 _SETTLED_NS = 2 * 10**9  # within one tick of a coarse clock, a file can change and keep its times
 _memos: str | None = None
+_warn_once = functools.cache(log.warning)
 
 
 def remember_in(cache: str | None) -> None:
@@ -21,6 +25,8 @@ def remember_in(cache: str | None) -> None:
 def declared(inputs: Iterable[str], variables: Iterable[str]) -> dict[str, str]:
     """The parts for a backend's `inputs` and `env` options."""
     parts = {f"file {name}": path_digest(os.path.expanduser(name)) for name in inputs}
+    for part in (part for part, digest in parts.items() if digest == MISSING):
+        _warn_once(f"the {part} is among a backend's inputs, but does not exist; its kernels may go stale")
     for name in variables:
         if name in os.environ:  # hashed, because identities are stored and shown, and a variable may hold a secret
             parts[f"environment {name}"] = hashlib.sha256(os.fsencode(os.environ[name])).hexdigest()

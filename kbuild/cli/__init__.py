@@ -1,5 +1,6 @@
 """The `kbuild` command. Each command is a module with `configure(parser)` and `run(arguments) -> exit code`."""
 
+import contextlib
 import gc
 import importlib
 import os
@@ -41,6 +42,11 @@ def main() -> NoReturn:
         print(end="", flush=True)
     except BrokenPipeError:
         code = 128 + signal.SIGPIPE
+    except OSError as error:
+        code = 1
+        with contextlib.suppress(OSError):  # standard error may be what is full
+            cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error
+            print(f"kbuild: error: {cause}", file=sys.stderr)
     except KeyboardInterrupt as interrupt:
         code = 128 + (interrupt.args[0] if interrupt.args else signal.SIGINT)
         print("\nkbuild: interrupted", file=sys.stderr)
@@ -65,11 +71,6 @@ def execute(words: Sequence[str]) -> int:
         except KbuildError as error:
             print(f"kbuild: error: {error}", file=sys.stderr)
             return 2 if isinstance(error, SettingsError) else 1
-        except OSError as error:
-            if isinstance(error, BrokenPipeError):
-                raise
-            print(f"kbuild: error: {error}", file=sys.stderr)
-            return 1
     from importlib.metadata import version
 
     parser = argparse.ArgumentParser("kbuild", description="Builds the kernels of MindSpore's graph-kernel pass.")

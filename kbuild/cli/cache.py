@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 
 from kbuild.cli.options import add_settings, settings_from
 from kbuild.engine.report import show_size
-from kbuild.errors import SettingsError
+from kbuild.errors import KbuildError, SettingsError
 from kbuild.store import bundle
 from kbuild.store.cache import MISS, Cache
 
@@ -22,6 +22,8 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     if (arguments.action in ("export", "import")) != (arguments.file is not None):
         raise SettingsError(f"cache {arguments.action} takes {'no' if arguments.file else 'a'} FILE")
+    if arguments.json and arguments.action != "stats":
+        raise SettingsError("--json is for cache stats")
     settings = settings_from(arguments)
     if settings.cache_dir is None:
         raise SettingsError("there is no home folder to hold a cache; set KBUILD_CACHE_DIR")
@@ -49,18 +51,21 @@ def _stats(cache: Cache, arguments: Namespace) -> int:
 def _verify(cache: Cache, arguments: Namespace) -> int:
     keys = [stored.key for stored in cache.stored()]
     damaged = [key for key in keys if cache.read(key) is None]
+    removed = sum(map(cache.discard, damaged))
     for key in damaged:
-        cache.discard(key)
         print(f"damaged: {key}")
     cache.counts["damaged"] += len(damaged)
     cache.flush()
-    print(f"{len(keys) - len(damaged)} entries are sound, {len(damaged)} damaged and removed")
+    fate = "removed" if removed == len(damaged) else f"{removed} removed; {cache.folder} cannot be written"
+    print(f"{len(keys) - len(damaged)} entries are sound, {len(damaged)} damaged and {fate}")
     return 1 if damaged else 0
 
 
 def _collect(cache: Cache, arguments: Namespace) -> int:
     evicted = cache.collect(cache.limit)
     print(f"removed {len(evicted)} entries, {show_size(sum(stored.size for stored in evicted))}")
+    if sum(stored.size for stored in cache.stored()) > cache.limit and cache.trouble:
+        raise KbuildError(cache.trouble)
     return 0
 
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from kbuild import log
 from kbuild.engine.report import KernelResult, Report, show_size
 from kbuild.engine.request import Request
+from kbuild.engine.sources import CLASH, label
 
 _REDRAW_SECONDS = 0.05
 _CLEAR_LINE = "\r\x1b[K"
@@ -51,7 +52,9 @@ class Display:
         if self._request.in_place:
             command = ["rebuild", _as_path(self._request.output), f"--op={glob.escape(kernel.name)}"]
         else:
-            command = ["build", _as_path(kernel.source), "-o", _as_path(self._request.output)]
+            paths = map(label, self._request.sources) if CLASH in (kernel.error or "") else [kernel.source]
+            command = ["build", *map(_as_path, paths), "-o", _as_path(self._request.output)]
+        command += [f"--dump={self._request.dump}"] if self._request.dump else []
         repeat = shlex.join(["kbuild", *command, *self._setting_words, *(["--force"] * self._request.force)])
         return f"{failure_text(kernel)}\n  repeat: {repeat}"
 

@@ -104,6 +104,8 @@ class Batch:
 
     def _unwritable(self, error: OSError) -> str:
         cause = "It is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        if isinstance(error, IsADirectoryError):
+            cause = f"{error.filename2 or error.filename} is a folder"
         return f"the output folder {self._request.output} cannot be written: {cause}"
 
     def _work(self) -> None:

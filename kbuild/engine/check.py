@@ -25,19 +25,25 @@ def check(paths: Iterable[str], settings: Settings, dims: Mapping[str, int] | No
     registry = Registry.checked(settings)
     recipes = Recipes(settings, registry)
     findings = []
-    seen: dict[str, tuple[str, str]] = {}
+    seen: dict[str, dict[str, str]] = {}  # for each name, the first file of each description that has it
     for found in sources.find(paths):
         label = sources.label(found)
         try:
             description = parse(sources.specialised(sources.contents(found), dims))
-            digest, first = seen.setdefault(description.name, (description.digest, label))
-            if digest != description.digest:
-                raise sources.name_clash(description.name, [first])
+            seen.setdefault(description.name, {}).setdefault(description.digest, label)
         except DescriptionError as error:
             findings.append(Finding(sources.kernel_name(label, error), "failed", label, f"{label}: {error}", [], {}))
         else:
             findings.append(_ask(label, description, settings.target == "cpu", recipes, registry))
-    return findings
+    return [_with_rivals(finding, seen.get(finding.name, {})) for finding in findings]
+
+
+def _with_rivals(finding: Finding, files: Mapping[str, str]) -> Finding:
+    """A build fails all the descriptions that share a name, the first included."""
+    if finding.error or len(files) < 2:
+        return finding
+    clash = sources.name_clash(finding.name, (label for label in files.values() if label != finding.source))
+    return finding._replace(status="failed", error=f"{finding.source}: {clash}", backends=[], refusals={})
 
 
 def _ask(label: str, description: Description, retarget: bool, recipes: Recipes, registry: Registry) -> Finding:

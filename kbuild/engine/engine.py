@@ -42,6 +42,8 @@ class Engine:
 
     def build(self, request: Request, on_kernel: OnKernel | None = None) -> Report:
         """`on_kernel` is called as each kernel ends, once its files are in place. Raises `KbuildError`."""
+        if not request.output:  # as a shell's unset variable gives
+            raise SettingsError("the output folder's name is empty; the working folder is `.`")
         return Batch(request, self.settings, self.registry, self._caches, self._executor, self._open, on_kernel).run()
 
     def rest(self) -> None:

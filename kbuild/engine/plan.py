@@ -78,6 +78,8 @@ class Plan:
         self._found.clear()
         if request.only and not self.steps:
             self.warnings.append(f"no kernel's name matches {' or '.join(request.only)}")
+        elif request.in_place and not self.steps:
+            self.warnings.append(f"{request.output} has no description to rebuild from")
 
     def _add_folders_own(self) -> None:
         for found in sources.search(self._request.output, descend=False):

@@ -14,6 +14,7 @@ from kbuild.store import files
 from kbuild.store.folder import has_manifest
 
 SUFFIX = ".info"
+CLASH = "also names a different description"
 
 
 class Unreadable(NamedTuple):
@@ -52,7 +53,8 @@ def search(folder: str, descend: bool = True) -> Iterator[str | Unreadable]:
             with os.scandir(current) as listing:
                 for entry in listing:
                     name = entry.name
-                    if entry.is_dir():
+                    # `is_dir` raises for a link that cannot be followed, which would cost the rest of the folder.
+                    if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
                         if descend and not name.startswith("."):
                             inner.append(entry.path)
                     elif name.endswith(SUFFIX) and not name.startswith("._"):
@@ -113,7 +115,7 @@ def kernel_name(label: str, error: DescriptionError) -> str:
 
 
 def name_clash(name: str, others: Iterable[str]) -> DescriptionError:
-    cause = f"{name!r} also names a different description, in {', '.join(others)}; rename one, or build them apart"
+    cause = f"{name!r} {CLASH}, in {', '.join(others)}; rename one, or build them apart"
     return DescriptionError("op", cause, name)
 
 

@@ -69,8 +69,10 @@ class Cache:
         self.counts["bytes"] += len(blob) if stored else 0
         return stored
 
-    def discard(self, key: str) -> None:
+    def discard(self, key: str) -> bool:
+        """Whether the entry is gone."""
         files.remove(self._path(key))
+        return not os.path.lexists(self._path(key))
 
     def _path(self, key: str) -> str:
         return f"{self.folder}/{entry_name(key)}"
@@ -183,9 +185,9 @@ class Cache:
         if size > limit:
             kept.sort(reverse=True)
             while kept and size > limit * (1 - slack):
-                evicted.append(kept.pop())
-                self.discard(evicted[-1].key)
-                size -= evicted[-1].size
+                if self.discard((oldest := kept.pop()).key):
+                    evicted.append(oldest)
+                    size -= oldest.size
         totals = self.totals()
         counters = {**totals, "bytes": size, "measured": 1, "evicted": totals["evicted"] + len(evicted)}
         self.write_file("counters", json.dumps(counters).encode())

@@ -5,6 +5,8 @@ import shlex
 import shutil
 from pathlib import Path
 
+import pytest
+
 from tests.support.building import assert_whole, description, statuses
 
 
@@ -193,3 +195,42 @@ def test_the_ready_cpu_configuration(project):
     project.describe("a", process="cuda")
     assert statuses(project.kernels("build", "src", "-o", "out")) == {"a": "built"}
     assert json.loads(project.published()["a.json"])["target"]["cpu"] == "x86-64-v3"
+
+
+@pytest.mark.parametrize("words", [["other"], ["--dump=/dev/null/stages"]])
+def test_the_repeating_command_keeps_what_caused_the_failure(project, words):
+    project.describe("a", 1.0)
+    project.describe("a", 2.0, folder=project.root / "other")
+    failure = project.run("build", "src", *words).stderr
+    again = project.run(*shlex.split(failure.partition("repeat: kbuild ")[2].splitlines()[0]))
+    assert again.returncode == 1 and again.stderr.splitlines()[:2] == failure.splitlines()[:2]
+
+
+def test_check_fails_every_description_of_a_shared_name_as_build_does(project):
+    project.describe("a", 1.0)
+    project.describe("a", 2.0, folder=project.src / "other")
+    findings = json.loads(project.run("check", "src", "--json").stdout)["kernels"]
+    assert [finding["status"] for finding in findings] == ["failed", "failed"]
+
+
+def test_an_empty_name_for_the_output_folder_is_refused(project):
+    project.describe("a")
+    assert project.run("build", "src", "-o", "").returncode == 2
+    assert not (project.root / "a.json").exists()
+
+
+def test_a_rebuild_that_finds_no_description_says_so(project):
+    assert "src has no description to rebuild from" in project.run("rebuild", "src").stderr
+
+
+def test_a_link_that_cannot_be_followed_costs_no_other_file(project):
+    for name in ("loop.info", "loop"):
+        (project.src / name).symlink_to(name)
+    project.describe("a")
+    assert statuses(project.build()) == {"a": "built", "loop": "failed"}
+
+
+def test_a_folder_in_a_kernels_place_is_named(project):
+    project.describe("a")
+    (project.out / "a.so").mkdir(parents=True)
+    assert "out/a.so is a folder" in project.build()["a"]["error"]

@@ -12,7 +12,8 @@ import hashlib, json, pathlib, sys
 info, out, flags = (pathlib.Path(path) for path in (*sys.argv[1:], "flags"))
 binary = flags.read_bytes()
 (out / f"{info.stem}.so").write_bytes(binary)
-(out / f"{info.stem}.json").write_text(json.dumps({"kernelName": info.stem, "sha256": hashlib.sha256(binary).hexdigest()}))
+facts = {"kernelName": info.stem, "sha256": hashlib.sha256(binary).hexdigest()}
+(out / f"{info.stem}.json").write_text(json.dumps(facts))
 """
 
 
@@ -44,3 +45,10 @@ def test_what_was_built_while_the_compiler_changed_is_not_trusted_when_it_change
     (project.root / "flags").write_text("old")
     assert project.build(backends="mycc")["a"]["status"] == "built"
     assert project.published()["a.so"] == b"old"
+
+
+def test_an_input_that_does_not_exist_gets_one_warning(project):
+    configure(project, "flags", "tilings/*.json")
+    project.describe("a")
+    done = project.run("build", "src", "--backend=mycc")
+    assert done.returncode == 0 and done.stderr.count("warning") == 1 and "tilings/*.json" in done.stderr

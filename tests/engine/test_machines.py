@@ -121,3 +121,21 @@ def test_a_full_output_folder_fails_only_what_does_not_fit(project):
     assert statuses(kernels) == {"large": "failed", "small": "built"}
     assert "No space left on device" in kernels["large"]["error"]
     assert statuses(project.build()) == dict.fromkeys(kernels, "cached")
+
+
+def test_a_full_standard_output_is_one_clear_error(project):
+    project.describe("a")
+    with open("/dev/full", "w") as full:
+        done = project.run("build", "src", "--backend=one", "--json", stdout=full)
+    assert done.returncode == 1 and done.stderr.count("kbuild: error: No space left on device") == 1
+
+
+def test_a_read_only_cache_is_not_said_to_be_cleaned(project):
+    project.describe("a")
+    project.build()
+    (entry,) = project.cache.glob("v1/?/*")
+    entry.write_bytes(b"damaged")
+    subprocess.run(["chmod", "-R", "a-w", project.cache], check=True)
+    assert "1 damaged and 0 removed" in project.run("cache", "verify", **bound_by_permissions()).stdout
+    done = project.run("cache", "gc", "--cache-size=1", **bound_by_permissions())
+    assert done.returncode == 1 and "removed 0 entries" in done.stdout and "could not be written" in done.stderr
