@@ -73,7 +73,8 @@ class Project:
         """The `backend kernel` of each puppet's compile since the last call, in the order that they started."""
         path = self.root / "calls"
         lines = path.read_text().splitlines() if path.exists() else []
-        path.unlink(missing_ok=True)
+        if lines:  # else a puppet may have opened it, and be about to write
+            path.unlink()
         return lines
 
     def published(self, folder=None):
