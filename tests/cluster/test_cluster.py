@@ -5,7 +5,6 @@ import os
 import re
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import psutil
@@ -129,8 +128,8 @@ def _alive(find):
 
 
 def test_a_job_goes_only_where_the_backend_is_the_same(project, dask):
-    example = ROOT / "examples/command_backend/mycc.py"
-    command = json.dumps([sys.executable, str(example), "{info}", "-o", "{out}"])
+    script = 'k=${0##*/}; k=$1/${k%.info}; echo {} > "$k.json"; echo > "$k.so"'
+    command = json.dumps(["sh", "-c", script, "{info}", "{out}"])
     project.configure(f'[backends.mycc]\ntargets = ["cpu"]\ncommand = {command}\nenv = ["MYCC_FLAGS"]')
     for number in range(6):
         project.describe(f"k{number}", number)
@@ -186,7 +185,7 @@ def test_mindspore_runs_on_kernels_from_the_cluster_and_then_from_the_store(proj
     assert train("second") == (losses, {"built": "0", "cached": counts["built"], "failed": "0"})
 
 
-def test_losing_a_worker_then_all_workers_then_the_scheduler(project, start_dask):
+def test_losing_a_foreman_then_a_worker_then_all_workers_then_the_scheduler(project, start_dask):
     def start(gate, *flags):
         for number in range(12):
             project.describe(f"k{number}", number, one={"until": str(project.root / gate)})
@@ -212,6 +211,11 @@ def test_losing_a_worker_then_all_workers_then_the_scheduler(project, start_dask
         calls = cluster.folder / "calls"
         cluster.add_workers("first", "second", slots=2)
         cluster.wait_until_ready()
+        with start("a foreman is lost", *on(cluster)) as build:
+            for foreman in cluster.workers["first"].children():
+                foreman.kill()
+            finish(build, "a foreman is lost")
+
         with start("one is lost", *on(cluster)) as build:
             lose("first")
             finish(build, "one is lost")

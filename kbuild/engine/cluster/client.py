@@ -99,6 +99,8 @@ def _cause(error: BaseException) -> str:
         error = error.exceptions[0]
     while error.__cause__ and str(error.__cause__):
         error = error.__cause__
+    if isinstance(error, ImportError):
+        return f"{error}; the scheduler needs kbuild[cluster] too"
     if isinstance(error, TimeoutError):
         return "it does not answer; --cluster-timeout allows more"
     return str(error).rpartition(">: ")[2] or type(error).__name__  # without the object that Dask puts first

@@ -16,7 +16,10 @@ from kbuild.engine.cluster import outpost
 from kbuild.engine.cluster.orders import Delivery, Order
 from kbuild.engine.task import Outcome, Task
 
-_BATCH_SECONDS = 0.25  # of work, which makes Dask's cost for each of its tasks a small part
+# A batch's work makes Dask's cost for it a small part. It shrinks with the queue, so that the slots end together.
+_LEAST_BATCH_SECONDS, _MOST_BATCH_SECONDS = 0.25, 4.5
+_BATCHES_LEFT_PER_SLOT = 6
+_STUCK_SECONDS = 2  # beyond a few times a batch's expected length
 _AHEAD_SECONDS = 0.75
 _BATCH_JOBS = 32
 _BATCH_BYTES = 1 << 20
@@ -85,36 +88,34 @@ class Crew:
         # Batches wait at the workers to hide the way there and back. The longer jobs are, the fewer need to.
         ahead = 0 if self._pace is None else slots * _AHEAD_SECONDS // max(self._pace, _AHEAD_SECONDS)
         while self._queue and len(self._batches) < slots + ahead:
-            tasks = self._next_batch(math.ceil(len(self._queue) / slots))
+            tasks = self._next_batch(len(self._queue) / slots)
             choices = random.sample(list(self._slots), min(len(self._slots), _CHOICES))
             name = uuid.uuid4().hex
             self._batches[name] = _Batch(tasks, choices, self._group.create_task(self._run(name, tasks, choices)))
 
-    def _next_batch(self, share: int) -> list[Task]:
+    def _next_batch(self, share: float) -> list[Task]:
+        """`share` is the number of waiting jobs for each slot."""
+        seconds = share * (self._pace or 0) / _BATCHES_LEFT_PER_SLOT
+        seconds = min(max(seconds, _LEAST_BATCH_SECONDS), _MOST_BATCH_SECONDS)
         tasks: list[Task] = []
         fullness = 0.0
         while self._queue and len(tasks) < min(share, _BATCH_JOBS):
-            fullness += self._bulk(self._queue[0])
+            fullness += max(self._seconds(self._queue[0]) / seconds, self._queue[0].size / _BATCH_BYTES)
             if tasks and fullness > 1:
                 break
             tasks.append(self._queue.popleft())
         return tasks
 
-    def _bulk(self, task: Task) -> float:
-        """The part of a batch that it takes up."""
-        seconds = task.expected_seconds or self._pace
-        if seconds is None or task.id in self._alone:
-            return math.inf
-        return max(seconds / _BATCH_SECONDS, task.size / _BATCH_BYTES)
+    def _seconds(self, task: Task) -> float:
+        """How long it may be expected to take; without end if it is to travel alone."""
+        return math.inf if task.id in self._alone else task.expected_seconds or self._pace or math.inf
 
     async def _interview(self, address: str, slots: int) -> None:
         try:
             asked = self._dask.run(outpost.objection_to, self._order, workers=[address])
             objection = (await asyncio.wait_for(asked, _INTERVIEW_SECONDS))[address]
-        except ImportError as error:
-            objection = f"it lacks kbuild[cluster] ({error})"
         except Exception as error:
-            objection = f"it could not be asked ({str(error) or type(error).__name__})"
+            objection = f"it could not be asked, and may lack kbuild: {str(error) or type(error).__name__}"
         del self._interviews[address]
         if objection:
             self._pass_over(address, objection)
@@ -124,7 +125,8 @@ class Crew:
 
     async def _run(self, name: str, tasks: list[Task], choices: list[str]) -> None:
         sent = time.time()
-        arguments = (name, self._order, pickle.dumps(tasks))
+        stuck = _STUCK_SECONDS + 3 * sum(map(self._seconds, tasks)) if len(tasks) > 1 else math.inf
+        arguments = (name, self._order, pickle.dumps(tasks), stuck)
         future = self._dask.submit(outpost.run_batch, *arguments, key=outpost.key_of(name), workers=choices)
         try:
             delivery: Delivery = pickle.loads(await future)

@@ -1,7 +1,9 @@
 """What the host that asks and a worker agree on."""
 
+import functools
 import os
 from collections.abc import Mapping
+from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from kbuild.backends.base import Backend
@@ -29,10 +31,13 @@ class Delivery(NamedTuple):
 
 def surroundings(backend: Backend) -> dict[str, str]:
     """What two hosts must have in common beyond the backend's identity, which takes these for granted."""
-    from importlib.metadata import version
-
-    parts = {"kbuild's release": repr((version("kbuild"), Task._fields, Outcome._fields))}
+    parts = {"kbuild's release": _release()}
     return parts if hasattr(backend, "build_for") else {**parts, "architecture": os.uname().machine}
+
+
+@functools.cache
+def _release() -> str:
+    return repr((version("kbuild"), Task._fields, Outcome._fields))
 
 
 def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:

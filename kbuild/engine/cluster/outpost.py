@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import math
 import pickle
 import time
 from typing import Any
@@ -15,7 +16,6 @@ from kbuild.engine.task import Outcome, Task
 
 _IDLE_SECONDS = 60  # then a foreman and its pool leave
 _LOOK_SECONDS = 0.25  # between looks at whether a batch is still wanted
-_STUCK_SECONDS = 2  # after this long with no job ended, a batch gives back what it has, and the rest are sent singly
 _LOST = "the process that supervised it died"
 
 _posts: dict[tuple[str, bytes], "_Post"] = {}  # by worker and pickled order
@@ -27,13 +27,13 @@ def key_of(batch: str) -> str:
 
 async def objection_to(order: bytes, dask_worker: Any) -> str:
     """Why this worker cannot meet the order, or nothing. Its pool is then warm."""
-    delivery = await _post(dask_worker, order).run([], "")
+    delivery = await _post(dask_worker, order).run([], "", math.inf)
     return delivery.objection or ("kbuild does not start there" if delivery.mishap else "")
 
 
-async def run_batch(name: str, order: bytes, tasks: bytes) -> bytes:
+async def run_batch(name: str, order: bytes, tasks: bytes, stuck: float) -> bytes:
     """Takes and gives bytes, which Dask passes on without looking into them."""
-    delivery = await _post(distributed.get_worker(), order).run(pickle.loads(tasks), key_of(name))
+    delivery = await _post(distributed.get_worker(), order).run(pickle.loads(tasks), key_of(name), stuck)
     return pickle.dumps(delivery)
 
 
@@ -55,7 +55,8 @@ class _Post:
         self._stream = asyncio.create_task(self._open())
         self._listener = asyncio.create_task(self._listen())
 
-    async def run(self, tasks: list[Task], key: str) -> Delivery:
+    async def run(self, tasks: list[Task], key: str, stuck: float) -> Delivery:
+        """After `stuck` seconds in which no job has ended, it stops the rest and gives back what it has."""
         number = next(self._numbers)
         inbox = self._inboxes[number] = asyncio.Queue()
         stream = await self._stream
@@ -69,7 +70,7 @@ class _Post:
                     async with asyncio.timeout(_LOOK_SECONDS):
                         kind, *news = await inbox.get()
                 except TimeoutError:
-                    if len(tasks) > 1 and time.monotonic() - heard > _STUCK_SECONDS:
+                    if time.monotonic() - heard > stuck:
                         break
                     continue
                 heard = time.monotonic()
