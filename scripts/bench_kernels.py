@@ -104,13 +104,14 @@ def main():
     parser = sample_arguments(__doc__)
     parser.add_argument("--chart", metavar="SVG", help="needs matplotlib")
     parser.add_argument("--rows", metavar="JSON", help="write every measurement")
+    parser.add_argument("--runs", type=int, default=3, help="only the first so many of the three tables")
     arguments = parser.parse_args()
     os.environ["KBUILD_AKG_PYTHON"] = arguments.mindspore
     runs = {"one thread": (1, "host"), "two threads": (2, "host"), "one thread, AVX2": (1, "x86-64-v3")}
     with tempfile.TemporaryDirectory() as name:
         paths = write_sample(arguments, Path(name, "sample"), verified=True)
         found = {}
-        for title, (threads, cpu) in runs.items():
+        for title, (threads, cpu) in list(runs.items())[: arguments.runs]:
             found[title] = bench(paths, arguments.akg_cache, threads, cpu)
             report(title, found[title])
         against_openblas(Path(name))
