@@ -127,3 +127,19 @@ def test_buffers_that_keep_growing_still_share_their_room():
     buffers = [Buffer(FLOAT32, 1024 + 16 * step) for step in range(500)]
     _, total = workspace.place(list(itertools.pairwise(buffers)))
     assert total == buffers[-2].nbytes + buffers[-1].nbytes
+
+
+@pytest.mark.parametrize(("size", "nests"), [(1000, 1), (50_000, 4)])
+def test_long_streams_that_share_nothing_get_their_own_loops(size, nests):
+    sketch = Sketch()
+    scale = sketch.input([1])
+    description = sketch.parse(*(sketch.op("Mul", sketch.input([size]), scale) for _ in range(4)))
+    assert list(map(len, fuse(lower(description.graph)))) == [nests]
+    assert assert_right(description).status == "verified"
+
+
+def test_a_sum_of_many_long_inputs_reads_a_few_at_a_time():
+    sketch = Sketch()
+    description = sketch.parse(sketch.op("AddN", *(sketch.input([20_000]) for _ in range(60))))
+    assert max(len(nest.loads) for (nest,) in fuse(lower(description.graph))) <= 20
+    assert assert_right(description).status == "verified"

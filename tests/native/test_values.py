@@ -187,3 +187,13 @@ def test_a_convolution_with_a_deep_window_stays_accurate():
     result = sketch.op("Conv2D", image, window, shape=[1, 1, 2, 2], layout="NHWC", stride=[1] * 4, dilation=[1] * 4)
     (found,) = results_of(sketch.parse(result), np.full(image["shape"], 0.1), np.ones(window["shape"])).outputs
     np.testing.assert_allclose(found, 0.1 * 64**3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("length", (9, 5000))
+@pytest.mark.parametrize(("name", "extreme"), [("ReduceMax", np.nanmax), ("ReduceMin", np.nanmin)])
+def test_a_nan_wins_a_reduction_only_as_its_first_element(name, extreme, length):
+    sketch = Sketch()
+    description = sketch.parse(sketch.op(name, sketch.input([3, length]), sketch.constant([1], "int64"), shape=[3]))
+    x = np.random.default_rng(0).normal(size=(3, length)).astype(np.float32)
+    x[0, 0] = x[1, 1] = x[1, -1] = np.nan
+    np.testing.assert_array_equal(results_of(description, x).outputs[0], [np.nan, *extreme(x[1:], axis=1)])

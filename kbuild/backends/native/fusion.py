@@ -9,7 +9,7 @@ from kbuild.backends.native import nodes
 from kbuild.backends.native.hazards import overwritten_too_soon
 from kbuild.backends.native.layout import Layout
 from kbuild.backends.native.merging import merge_stages
-from kbuild.backends.native.nest import NotAffineError, Routine, Sink, Stage, build_nest
+from kbuild.backends.native.nest import Nest, NotAffineError, Routine, Sink, Stage, Term, build_nest
 from kbuild.backends.native.nodes import Buffer, Dataflow, Node, Result
 from kbuild.backends.native.operations import weight_of
 
@@ -18,6 +18,8 @@ _EPOCH_WEIGHT = 320
 # An expression up to this weight is computed again rather than stored: for a later level, and behind a view.
 _CHEAP_AGAIN = 8
 _CHEAP_BEHIND_VIEW = 64
+_LONG_STREAM, _FEW_STREAMS = 1 << 14, 6
+_MOST_STREAMS = 16  # a prefetcher follows no more, so a graph that reads more long inputs is cut too
 
 
 def fuse(dataflow: Dataflow) -> list[list[Stage]]:
@@ -48,7 +50,8 @@ class _Fusion:
         self.culprits: list[Node] = []
 
         copies = [result for result in dataflow.results if not self._becomes_home(result)]
-        self._assign_levels(dataflow.nodes)
+        # A cut ahead of a write into an input would cost a copy.
+        self._assign_levels(dataflow.nodes, may_cut_streams=not any(result.in_place for result in copies))
         late = [result for result in copies if result.buffer in deferred]
         for result in late:
             self._store(result.node)
@@ -80,16 +83,19 @@ class _Fusion:
         """The first level that can use it."""
         return self._level[node] + (not self._is_fused(node))
 
-    def _assign_levels(self, ordered: list[Node]) -> None:
+    def _assign_levels(self, ordered: list[Node], may_cut_streams: bool) -> None:
         floor = top = spent = 0
+        streams: set[Node] = set()
         for node in ordered:
             if node.kind == nodes.MEMORY:
                 self._level[node], self._weight[node] = -1, 1
                 continue
             own = weight_of(node.detail, node.dtype) if node.kind == nodes.APPLY else int(node.kind != nodes.CONSTANT)
             spent += own
-            if spent > _EPOCH_WEIGHT:
-                floor, spent = top + 1, own
+            if may_cut_streams and node.size >= _LONG_STREAM:
+                streams.update(x for x in node.operands if x.kind == nodes.MEMORY and x.size == node.size)
+            if spent > _EPOCH_WEIGHT or len(streams) > _MOST_STREAMS:
+                floor, spent, streams = top + 1, own, set()
             loaded = [self._must_load(node, position) for position in range(len(node.operands))]
             level = floor
             for operand, must_load in zip(node.operands, loaded):
@@ -151,10 +157,33 @@ class _Fusion:
 
     def _add_nests(self, level: int, sinks: list[Sink]) -> None:
         try:
-            self._stages[level].append(build_nest(sinks, lambda node: self._buffer_at(node, level)))
+            nest = build_nest(sinks, lambda node: self._buffer_at(node, level))
         except NotAffineError as error:
-            if len(sinks) == 1:
-                self.culprits += error.culprits
-            else:
-                for sink in sinks:
-                    self._add_nests(level, [sink])
+            parts = [[sink] for sink in sinks]
+            self.culprits += error.culprits if len(sinks) == 1 else ()
+        else:
+            parts = _independent_parts(nest, sinks)
+            if len(parts) == 1:
+                self._stages[level].append(nest)
+        for part in parts if len(parts) > 1 else ():
+            self._add_nests(level, part)
+
+
+def _independent_parts(nest: Nest, sinks: list[Sink]) -> list[list[Sink]]:
+    """Long streams evict one another from the cache, so those that share nothing get their own loops."""
+    if nest.in_place or nest.size < _LONG_STREAM or len(sinks) == 1 or len(nest.loads) + len(sinks) <= _FEW_STREAMS:
+        return [sinks]
+    leaders: dict[Term, Term] = {}
+
+    def leader(term: Term) -> Term:
+        while term in leaders:
+            term = leaders[term]
+        return term
+
+    for term in nest.terms:
+        for operand in {leader(operand) for operand in term.operands if operand.dims} - {term}:
+            leaders[operand] = term
+    parts: dict[Term, list[Sink]] = defaultdict(list)
+    for sink, store in zip(sinks, nest.stores):
+        parts[leader(store.term)].append(sink)
+    return list(parts.values())

@@ -7,7 +7,7 @@ from typing import Any
 from kbuild.backends.native import nodes
 from kbuild.backends.native.layout import Access, Layout, SplitNeededError, dense_strides
 from kbuild.backends.native.nodes import Buffer, Contraction, Dataflow, Node, Result
-from kbuild.backends.native.operations import identity_of
+from kbuild.backends.native.operations import WITHOUT_NAN, identity_of
 from kbuild.description.dtypes import PART_OF, DType, Number
 from kbuild.description.graph import ELEMENTWISE, REDUCTIONS, Graph, Op, Shape, Tensor
 
@@ -172,6 +172,8 @@ class _Lowering:
         if x.size == size:
             return x
         layout = Layout.of(source, _broadcast_strides(shape, source))
+        if x.dtype.kind == "f" and name in WITHOUT_NAN and _is_never_nan(x):
+            name = WITHOUT_NAN[name]
         return self._node(nodes.REDUCE, x.dtype, size, (x,), nodes.Reduction(name, layout))
 
     def _routine(self, op: Op) -> Node:
@@ -226,6 +228,13 @@ class _Lowering:
         depth = Layout.of(window[:3], (down * gap_down, across * gap_across, 1))
         weights, strides = _strided(weights, (depth.size, window[3]))
         return (x, weights), Contraction(Layout(()), rows, depth, Layout(()), strides[0], strides[1], window[3])
+
+
+def _is_never_nan(node: Node) -> bool:
+    """`Maximum` and `Minimum` give their second operand if the first is NaN."""
+    if node.kind != nodes.APPLY or node.detail not in ("Maximum", "Minimum"):
+        return False
+    return node.operands[1].kind == nodes.CONSTANT and not math.isnan(node.operands[1].detail)
 
 
 def _region(start: Sequence[int], shape: Sequence[int], strides: Sequence[int]) -> Layout:

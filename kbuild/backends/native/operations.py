@@ -11,6 +11,7 @@ from kbuild.description.dtypes import BOOL, DType, Number
 from kbuild.description.graph import COMPARISONS, TRANSCENDENTAL
 
 _COMBINERS = {"ReduceSum": "Add", "CumSum": "Add", "ReduceProd": "Mul", "CumProd": "Mul"}
+WITHOUT_NAN = {"ReduceMax": "Maximum", "ReduceMin": "Minimum"}  # the same reductions of floats, in one instruction
 _FLOAT_PREDICATES = {"Equal": "oeq", "NotEqual": "une", "Less": "olt", "LessEqual": "ole", "Greater": "ogt"}
 _FLOAT_PREDICATES["GreaterEqual"] = "oge"
 
@@ -48,7 +49,7 @@ def identity_of(reduction: str, dtype: DType) -> Number:
     if dtype == BOOL:
         return reduction == "ReduceMin"
     if dtype.kind == "f":
-        return math.inf if reduction == "ReduceMin" else -math.inf
+        return math.inf if reduction in ("ReduceMin", "Minimum") else -math.inf
     return dtype.greatest if reduction == "ReduceMin" else dtype.least
 
 
@@ -56,6 +57,8 @@ def combine(reduction: str, total: Value, x: Value, dtype: DType) -> Value:
     """One step of a reduction or a scan."""
     if reduction in _COMBINERS:
         return total + x if _COMBINERS[reduction] == "Add" else total * x
+    if reduction in WITHOUT_NAN.values():
+        return _ON_FLOATS[reduction](x, total)
     greatest = reduction == "ReduceMax"
     if dtype == BOOL:
         return total | x if greatest else total & x

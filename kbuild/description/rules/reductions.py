@@ -15,12 +15,16 @@ def _axes(call: Call, x: Tensor) -> list[int]:
     return call.integers("axis", 1, []) or list(range(len(x.shape)))
 
 
+def _without_nan(b: Builder, name: str, x: Tensor) -> Tensor:
+    return b.apply("Maximum", x, -math.inf) if name == "ReduceMax" else b.apply("Minimum", x, math.inf)
+
+
 def _nan_only_first(b: Builder, name: str, x: Tensor, axes: list[int]) -> Tensor:
     """MindSpore starts from the first element and takes any that beats it, so only there does a NaN win."""
     if x.dtype.kind != "f" or name not in ("ReduceMax", "ReduceMin"):
         return x
     x = b.widen(x)
-    without_nan = b.apply("Maximum", x, -math.inf) if name == "ReduceMax" else b.apply("Minimum", x, math.inf)
+    without_nan = _without_nan(b, name, x)
     positions = [_positions(b, x, normal_axis(axis, len(x.shape))) for axis in axes]
     return b.select(b.apply("Equal", functools.reduce(functools.partial(b.apply, "Or"), positions), 0), x, without_nan)
 
@@ -42,7 +46,13 @@ def _reduce(call: Call) -> Tensor:
     if call.flag("skip_mode", 3) and as_large:
         return x
     b, name, axes = call.b, call.op.name, _axes(call, x)
-    return _reduced(call, name, _nan_only_first(b, name, b.cast(x, promote([x.dtype, call.dtype])), axes), axes)
+    x = b.cast(x, promote([x.dtype, call.dtype]))
+    if x.dtype.kind != "f" or name not in ("ReduceMax", "ReduceMin") or min(x.shape) < 1 or x.size < 4096:
+        return _reduced(call, name, _nan_only_first(b, name, x, axes), axes)
+    # The same, with the first elements looked at apart, which keeps the long loop short.
+    x, reduced = b.widen(x), {normal_axis(axis, len(x.shape)) for axis in axes}
+    first = b.slice(x, [range(1 if axis in reduced else n) for axis, n in enumerate(x.shape)])
+    return b.select(b.apply("IsNan", first), first, b.reduce(name, _without_nan(b, name, x), axes))
 
 
 def _reduced(call: Call, name: str, x: Tensor, axes: list[int]) -> Tensor:
