@@ -1,0 +1,53 @@
+"""Verifies every description in a folder, for this host, under the default schedules and under each one that fits."""
+
+import argparse
+import sys
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from kbuild.backends.native import target
+from kbuild.backends.native.compiler import compile_graph
+from kbuild.backends.native.schedules import NAMES
+from kbuild.description import parse
+from kbuild.reference import BY_THE_GRAPH, MEMORY_LIMIT, Kernel, run, sample_inputs
+from kbuild.reference.comparison import compare, expect
+from kbuild.reference.verification import memory_needed
+
+
+def outcomes(path):
+    """The reference is evaluated once for all of a description's kernels."""
+    description = parse(path.read_bytes())
+    name, graph = description.name, description.graph
+    if description.dynamic or graph is None:
+        return ["not static"]
+    if memory_needed(graph) > MEMORY_LIMIT:
+        return ["too large"]
+    libraries = {}
+    for schedule in (None, *NAMES):
+        libraries.setdefault(compile_graph(name, graph, target.host(), schedule)[".so"], schedule or "default")
+    inputs = sample_inputs(graph)
+    expected, found = expect(graph, inputs, BY_THE_GRAPH), []
+    for library, schedule in libraries.items():
+        with Kernel(library, name) as kernel:
+            findings = compare(graph, expected, run(kernel, graph, inputs, threads=3), signed_zeros=True)
+        faults = [finding.fault for finding in findings if finding.fault]
+        if faults:
+            print(f"{path}: {schedule}: {faults[0]}", flush=True)
+        found.append("wrong" if faults else f"right with {schedule}")
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path)
+    with ProcessPoolExecutor(2) as pool:
+        paths = sorted(parser.parse_args().corpus.rglob("*.info"))
+        counts = Counter(outcome for found in pool.map(outcomes, paths) for outcome in found)
+    for outcome, count in counts.most_common():
+        print(f"{count:6} {outcome}")
+    sys.exit("wrong" in counts)
+
+
+if __name__ == "__main__":
+    main()
