@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+from collections.abc import Callable
 from ctypes import c_int64, c_void_p
 from typing import Self
 
@@ -22,13 +23,15 @@ def _address_of(function: str) -> int:
 class Harness:
     """A team of threads that wait actively, as OpenMP's do, and the callbacks that give it to a kernel."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, callers: int) -> None:
         self._threads = threads
         self._state = (c_int64 * 32)()
         self._code = code = Code(target.host())
         code.function("i32 @launch(ptr %task, ptr %data, i32 %ignored)", self._launch, "i32 0")
         code.function("void @serve(i32 %id)", self._serve)
-        code.function("void @repeat(ptr %kernel, ptr %arguments, i64 %times)", self._repeat)
+        # A call that has had two targets is predicted more slowly, by as much as a small kernel takes.
+        for caller in range(callers):
+            code.function(f"void @repeat{caller}(ptr %kernel, ptr %arguments, i64 %times)", self._repeat)
         code.function("i32 @copy_share(i32 %id, i32 %count, ptr %arguments)", self._copy_share, "i32 0")
         code.function("void @copy_kernel(ptr %arguments)", self._copy)
         linked = link(machine.object_code(code.text(), code.target))
@@ -37,16 +40,16 @@ class Harness:
         library = self.copier.library
         launch = ctypes.cast(library["launch"], c_void_p).value
         self._callbacks = (c_void_p * 4)(launch, _address_of("malloc"), _address_of("free"))
-        self._repeat_calls = library["repeat"]
+        self._unused_loops = [library[f"repeat{caller}"] for caller in range(callers)]
         self._team = [threading.Thread(target=library["serve"], args=(n,), daemon=True) for n in range(1, threads)]
         for thread in self._team:
             thread.start()
 
-    def arguments(self, words: list[int]) -> ctypes.Array[c_void_p]:
-        return (c_void_p * (1 + len(words)))(ctypes.addressof(self._callbacks), *words)
-
-    def call(self, kernel: Kernel, arguments: ctypes.Array[c_void_p], times: int) -> None:
-        self._repeat_calls(kernel.entry, arguments, c_int64(times))
+    def caller(self, kernel: Kernel, words: list[int]) -> Callable[[int], None]:
+        """A function that calls the kernel on these arguments so many times."""
+        loop = self._unused_loops.pop()
+        arguments = (c_void_p * (1 + len(words)))(ctypes.addressof(self._callbacks), *words)
+        return lambda times: loop(kernel.entry, arguments, c_int64(times))
 
     def __enter__(self) -> Self:
         return self

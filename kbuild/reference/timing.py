@@ -15,7 +15,8 @@ from kbuild.reference.kernel import Kernel
 from kbuild.reference.samples import sample_inputs
 
 _TURN_SECONDS = 0.001  # a turn repeats a kernel for at least this long
-_TURNS = 9
+_TURNS = 10
+_WARMING_CALLS = 4  # a large cache takes several passes to give up other data
 _BUDGET_SECONDS = 0.5  # for each kernel; a slow one gets fewer turns, but at least two
 
 
@@ -39,16 +40,12 @@ def time_kernels(description: Description, libraries: Sequence[bytes], threads: 
         buffer[:] = sample.reshape(-1).view(np.uint8)
     halves = [_placed(moved // 2), _placed(moved // 2)]
     with contextlib.ExitStack() as stack:
-        harness = stack.enter_context(Harness(threads))
-
-        def caller(kernel: Kernel, words: list[int]) -> Callable[[int], None]:
-            arguments = harness.arguments(words)
-            return lambda times: harness.call(kernel, arguments, times)
-
+        harness = stack.enter_context(Harness(threads, callers=len(libraries) + 2))
         kernels = [stack.enter_context(Kernel(library, description.name)) for library in libraries]
-        calls = [caller(kernel, [buffer.ctypes.data for buffer in buffers]) for kernel in kernels]
+        calls = [harness.caller(kernel, [buffer.ctypes.data for buffer in buffers]) for kernel in kernels]
         for threaded in range(min(2, threads)):
-            calls.append(caller(harness.copier, [*(half.ctypes.data for half in halves), moved // 2, threaded]))
+            words = [*(half.ctypes.data for half in halves), moved // 2, threaded]
+            calls.append(harness.caller(harness.copier, words))
         best = _best_of_turns(calls)
     return Timings(best[: len(kernels)], min(best[len(kernels) :]), moved)
 
@@ -74,9 +71,10 @@ def _best_of_turns(calls: Sequence[Callable[[int], None]]) -> list[float]:
         repeats.append(times)
         best.append(each)
     for turn in range(_TURNS):
-        for position, call in enumerate(calls):
+        # Both ways round, or one kernel would always find the data that the one before it brought into the cache.
+        for position, call in list(enumerate(calls))[:: -1 if turn % 2 else 1]:
             if turn == 0 or turn * best[position] < _BUDGET_SECONDS:
                 if best[position] < 10 * _TURN_SECONDS:
-                    call(1)  # brings its own data back into the cache
+                    call(_WARMING_CALLS)
                 best[position] = min(best[position], seconds(call, repeats[position]))
     return best

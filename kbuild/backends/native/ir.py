@@ -267,7 +267,7 @@ class Code:
         outer, self.lines, self._allocations = self.lines, [], []
         body()
         self._top_level.append(
-            [f"define dso_local {header} nounwind {{", self._allocations, self.lines, f"ret {result}", "}"]
+            [f"define dso_local {header} nounwind align 64 {{", self._allocations, self.lines, f"ret {result}", "}"]
         )
         self.lines = outer
 

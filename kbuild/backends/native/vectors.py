@@ -4,7 +4,7 @@ A run of `count` elements that is shorter than its vector lies in it as two halv
 run is touched, and every lane holds a real element.
 """
 
-from kbuild.backends.native.ir import Value
+from kbuild.backends.native.ir import Value, bits_of
 
 _NEAR = 4  # up to this stride, one wide load and a shuffle beat a load for each lane
 
@@ -51,7 +51,11 @@ def load(pointer: Value, element: str, stride: int, count: int, lanes: int) -> V
 def store(pointer: Value, x: Value, stride: int, count: int) -> None:
     code, half = pointer.code, x.lanes // 2
     if stride == 1 and count == x.lanes:
-        code.store(pointer, x)
+        # A core merges stores only if they come in order, and LLVM keeps the order only of volatile ones.
+        each = min(x.lanes, 8 * code.target.vector_bytes // bits_of(x.element))
+        for start in range(0, x.lanes, each):
+            piece = x if each == x.lanes else x.shuffle(range(start, start + each))
+            code.lines.append(f"store volatile {piece}, {code.offset(pointer, start, x.element)}, align 1")
     elif stride == 1:
         code.store(pointer, x.shuffle(range(half)))
         code.store(code.offset(pointer, count - half, x.element), x.shuffle(range(half, x.lanes)))
