@@ -40,6 +40,7 @@ def with_extent(shape: Shape, axis: int, *extents: int) -> Shape:
 class Builder:
     def __init__(self) -> None:
         self.ops: list[Op] = []
+        self.producers: dict[int, Op] = {}  # by the id of the result
         self.origin = 0
         self._ids = itertools.count()
 
@@ -51,6 +52,7 @@ class Builder:
     def add(self, name: str, inputs: Iterable[Tensor], shape: Shape, dtype: DType, **attrs: Any) -> Tensor:
         output = self.tensor(shape, dtype)
         self.ops.append(Op(name, tuple(inputs), output, attrs, self.origin))
+        self.producers[output.id] = self.ops[-1]
         return output
 
     def constant(self, values: Sequence[Number], dtype: DType, shape: Shape = (1,)) -> Tensor:

@@ -50,6 +50,10 @@ def convolution(sketch, x):
         (lambda sketch, x: summed(sketch, x, 0), "streams"),
         (lambda sketch, x: summed(sketch, sketch.op("Reshape", x, shape=[42000, 10]), 0), "columns"),
         (lambda sketch, x: sketch.op("Transpose", x, shape=[700, 600], perm=[1, 0]), "transpose"),
+        (
+            lambda sketch, x: sketch.op("Add", sketch.op("Reshape", x, shape=[140000, 3]), sketch.input([3])),
+            "short_rows",
+        ),
         (softmax, "chain"),
         (dense_layer, "matmul"),
         (convolution, "matmul"),

@@ -197,3 +197,22 @@ def test_a_nan_wins_a_reduction_only_as_its_first_element(name, extreme, length)
     x = np.random.default_rng(0).normal(size=(3, length)).astype(np.float32)
     x[0, 0] = x[1, 1] = x[1, -1] = np.nan
     np.testing.assert_array_equal(results_of(description, x).outputs[0], [np.nan, *extreme(x[1:], axis=1)])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "inner", "epsilon", "y", "quotient"),
+    [
+        ("float32", "Sqrt", 1e-8, 0, np.nan),
+        ("float32", "Sqrt", 0, 0, -np.inf),
+        ("float16", "Sqrt", 1e-8, 0, -np.inf),  # which is 0 as a float16
+        ("float32", "Sqrt", -1, 1, -np.inf),
+        ("float32", "Neg", 1, 1, -np.inf),
+    ],
+)
+def test_nan_over_a_divisor_that_only_seems_kept_from_zero(dtype, inner, epsilon, y, quotient):
+    sketch = Sketch()
+    dividend = sketch.input([1], dtype)
+    divisor = sketch.op("Add", sketch.op(inner, sketch.input([1], dtype)), sketch.constant(epsilon, dtype))
+    description = sketch.parse(sketch.op("RealDiv", dividend, divisor))
+    found = results_of(description, np.array([np.nan], dtype), np.array([y], dtype)).outputs[0]
+    np.testing.assert_array_equal(found, [quotient])

@@ -32,6 +32,7 @@ class _Scope(NamedTuple):
     indices: Mapping[int, Index]  # the dimensions that it fixes
     dims: int
     known: dict[Any, Any]
+    hoists: bool = False
 
 
 def _is_early(store: Store) -> bool:
@@ -52,10 +53,15 @@ class Evaluator:
         self._pointers = {buffer: frame.pointer(buffer) for buffer in buffers[:_POINTERS_IN_REGISTERS]}
         self._scopes = [_Scope(self.code.lines, {}, 0, {})]
 
-    def at(self, indices: Mapping[int, Index], body: Callable[[], T], lanes: Lanes | None = None) -> T:
-        """Runs `body` with these dimensions fixed. `lanes` comes with the index of its dimension."""
+    def at(
+        self, indices: Mapping[int, Index], body: Callable[[], T], lanes: Lanes | None = None, hoists: bool = False
+    ) -> T:
+        """Runs `body` with these dimensions fixed. `lanes` comes with the index of its dimension.
+
+        With `hoists` the indices are numbers, so they keep no term inside the loops around them.
+        """
         outer_lanes, self.lanes = self.lanes, lanes or self.lanes
-        self._scopes.append(_Scope(self.code.lines, indices, sum(1 << dim for dim in indices), {}))
+        self._scopes.append(_Scope(self.code.lines, indices, sum(1 << dim for dim in indices), {}, hoists))
         result = body()
         self._scopes.pop()
         self.lanes = outer_lanes
@@ -74,7 +80,8 @@ class Evaluator:
     def _once(self, key: Any, dims: int, compute: Callable[[], T]) -> T:
         scope = self._scope_of(dims)
         if key not in scope.known:
-            inner, self.code.lines = self.code.lines, scope.lines
+            place = self._scope_of(dims & ~scope.dims) if scope.hoists else scope
+            inner, self.code.lines = self.code.lines, place.lines
             scope.known[key] = compute()
             self.code.lines = inner
         result: T = scope.known[key]
@@ -109,10 +116,10 @@ class Evaluator:
             if term.kind != nodes.CONSTANT:
                 self._value(term)
             for store in self._early.get(term, ()):
-                yield store, self._vector(term)
-        yield from [(store, self._vector(store.term)) for store in self._nest.stores if not _is_early(store)]
+                yield store, self.vector(term)
+        yield from [(store, self.vector(store.term)) for store in self._nest.stores if not _is_early(store)]
 
-    def _vector(self, term: Term) -> Value:
+    def vector(self, term: Term) -> Value:
         """The term in every lane, also if it is the same in all of them."""
         width = self.lanes.width
         if term.kind == nodes.CONSTANT:
@@ -144,7 +151,7 @@ class Evaluator:
     def _compute(self, term: Term) -> Value:
         lanes = self.lanes if term.dims >> self.lanes.dim & 1 else _SCALAR
         if term.kind == nodes.APPLY:
-            operands = [self._value(x) if lanes is _SCALAR else self._vector(x) for x in term.operands]
+            operands = [self._value(x) if lanes is _SCALAR else self.vector(x) for x in term.operands]
             last = term.operands[-1]
             known = last.detail if last.kind == nodes.CONSTANT else None
             return operations.apply(term.detail, operands, last.dtype, term.dtype, known)

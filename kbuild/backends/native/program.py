@@ -9,7 +9,7 @@ from kbuild.backends.native.ir import FUNCTION_LINES, Code, Value
 from kbuild.backends.native.nest import Stage
 from kbuild.backends.native.target import Target
 
-_PARALLEL_CYCLES = 40_000  # less work than this is done before other threads have woken
+_PARALLEL_CYCLES = 16_000  # less work than this is done before other threads have woken
 
 
 class Program(NamedTuple):

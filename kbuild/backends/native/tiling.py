@@ -30,6 +30,7 @@ class Tiling(NamedTuple):
     width: int
     aligned: Store | None = None  # vectors are shifted so that this store's do not straddle cache lines
     streamed: Sequence[Store] = ()  # these stores bypass the cache
+    together: int = 1  # where totals are in memory, so many rows are summed in registers first
 
 
 class _Span(NamedTuple):
@@ -95,26 +96,29 @@ class TiledLoops:
         if dim == self.tiling.vector:
             return self._vector_loop(step, carried)
         start, stop, _ = self.spans[dim]
-        return count(self.code, start, stop, 1, lambda i, now: self.evaluator.at({dim: i}, lambda: step(now)), carried)
+        gap = self._gap if dim == self._in_memory else 1
+        return count(
+            self.code, start, stop, gap, lambda i, now: self.evaluator.at({dim: i}, lambda: step(now)), carried
+        )
 
     def _vector_loop(self, step: Step, carried: list[Value]) -> list[Value]:
         dim, evaluator, width, rest = self.tiling.vector, self.evaluator, self._width, self._rest
         (start, stop, is_last), extent = self.spans[dim], self.nest.extents[dim]
         shift = self._misalignment(self.tiling.aligned) if self.tiling.aligned and self._steps_back else None
 
-        def whole(index: Index, now: list[Value]) -> list[Value]:
+        def whole(index: Index, now: list[Value], hoists: bool = False) -> list[Value]:
             if shift and isinstance(index, Value):
                 index = index.intrinsic("smax", 0)
             if shift or (self._steps_back and extent % width):
                 index = least(index, extent - width)
-            return evaluator.at({dim: index}, lambda: step(now), Lanes(dim, width, width))
+            return evaluator.at({dim: index}, lambda: step(now), Lanes(dim, width, width), hoists)
 
         def partial() -> list[Value]:
             return evaluator.at({dim: extent - rest}, lambda: step(carried), Lanes(dim, power_of_two_above(rest), rest))
 
         if not shift and isinstance(start, int) and isinstance(stop, int) and self._is_short(stop - start):
             for index in range(start, stop, width):
-                carried = whole(index, carried)
+                carried = whole(index, carried, hoists=True)
         elif extent >= width:
             carried = count(self.code, start - shift if shift else start, stop, width, whole, carried)
         if not rest:
@@ -136,29 +140,74 @@ class TiledLoops:
 
     def _from(self, position: int) -> list[Value]:
         loops, evaluator = self.tiling.loops, self.evaluator
+        if position < self._outer and loops[position] == self._in_memory:
+            return self._row_groups(loops[position], lambda: self._from(position + 1))
         if position < self._outer:
             return self.loop(loops[position], lambda _: self._from(position + 1), [])
-        reductions = self.nest.reductions
-        totals = self._reduced(loops[position:], [self._empty_total(store) for store in reductions])
+        reductions, inner = self.nest.reductions, loops[position:]
+        if self._in_memory is not None and self.tiling.together > 1:
+            inner = [self._in_memory, *inner]
+        totals = self._reduced(inner, [self._empty_total(store) for store in reductions])
         for store, total in zip(reductions, totals):
             dtype = store.term.dtype
             if self.tiling.vector in self.nest.reduced:
                 total = operations.fold(store.reduction, total, dtype, 1)
             total = total.convert("fptrunc", formats.held_element(dtype))
             if self._in_memory is not None:
-                total = self._with_earlier(store, total, self._in_memory)
+                total = self._with_earlier(store, total)
             evaluator.store(store.buffer, store.access, total)
         return []
 
-    def _with_earlier(self, store: Store, total: Value, dim: int) -> Value:
-        """What is in memory counts from the second row of a block on."""
-        dtype = store.term.dtype
-        later = as_value(self.code, self.evaluator.index(dim)) > self.spans[dim].start
+    def _row_groups(self, dim: int, body: Callable[[], object]) -> list[Value]:
+        """The rows of a group lie far apart, so that each is a stream of its own to the prefetcher."""
+        whole = self.spans[dim]
+        self._gap = -(-dict(self.tiling.grid)[dim] // self.tiling.together)
+
+        def group(first: Index, _: list[Value]) -> None:
+            self._has_earlier = as_value(self.code, first) > whole.start
+            self.spans[dim] = whole._replace(start=first)
+            self.evaluator.at({dim: first}, body)
+            self.spans[dim] = whole
+
+        return count(self.code, whole.start, least(plus(whole.start, self._gap), whole.stop), 1, group)
+
+    def _with_earlier(self, store: Store, total: Value) -> Value:
         earlier = self.evaluator.load(store.buffer, store.access, total.lanes)
-        return later.select(operations.combine(store.reduction, earlier, total, dtype), total)
+        return self._has_earlier.select(operations.combine(store.reduction, earlier, total, store.term.dtype), total)
+
+    def _in_parts(self, dim: int, length: int, step: Step, carried: list[Value]) -> list[Value]:
+        """Runs `step` with the dimension's span cut down to each `length` of it in turn."""
+        whole = self.spans[dim]
+
+        def part(start: Index, now: list[Value]) -> list[Value]:
+            stop = least(plus(start, length), whole.stop)
+            is_last = whole.is_last
+            if dim == self.tiling.vector and self._rest:
+                is_last = stop.equals(self._ends[dim]) if isinstance(stop, Value) else stop == self._ends[dim]
+            self.spans[dim] = _Span(start, stop, is_last)
+            following = step(now)
+            self.spans[dim] = whole
+            return following
+
+        return count(self.code, whole.start, whole.stop, length, part, carried)
 
     def _reduced(self, loops: Sequence[int], totals: list[Value]) -> list[Value]:
-        return self.loop(loops[0], lambda now: self._reduced(loops[1:], now), totals) if loops else self.point(totals)
+        if not loops:
+            return self.point(totals)
+        dim, *inner = loops
+        widened = [
+            total.element != formats.held_element(x.term.dtype) for x, total in zip(self.nest.reductions, totals)
+        ]
+        if inner or not any(widened):
+            return self.loop(dim, lambda now: self._reduced(inner, now), totals)
+
+        def short_sums(now: list[Value]) -> list[Value]:
+            first = [self.code.constant(0, "float", x.lanes) if wide else x for x, wide in zip(now, widened)]
+            sums = self.loop(dim, self.point, first)
+            return [x + more.convert("fpext", x.element) if wide else more for x, more, wide in zip(now, sums, widened)]
+
+        each = self._width if dim == self.tiling.vector else 1
+        return self._in_parts(dim, LONGEST_FLOAT_CHAIN * each, short_sums, totals)
 
     def point(self, totals: list[Value]) -> list[Value]:
         evaluator = self.evaluator
@@ -176,6 +225,7 @@ class TiledLoops:
     def _empty_total(self, store: Store) -> Value:
         nest, tiles = self.nest, dict(self.tiling.grid)
         chain = math.prod(tiles.get(dim, nest.extents[dim]) for dim in self.tiling.loops[self._outer :])
+        chain *= self.tiling.together
         lanes = self.evaluator.lanes.width
         if self.tiling.vector in nest.reduced:
             # A row's vector is folded to one register before it joins the total, which keeps the chain short.

@@ -11,13 +11,34 @@ def _may_be_zero(x: Tensor) -> bool:
     return x.value is None or 0 in x.value
 
 
+def _is_positive_constant(x: Tensor) -> bool:
+    return x.value is not None and all(value >= 2.0**-126 for value in x.value)  # also where subnormals are flushed
+
+
+def _is_never_negative(b: Builder, x: Tensor) -> bool:
+    op = b.producers.get(x.id)
+    return op is not None and (op.name in ("Sqrt", "Exp", "Abs") or (op.name == "Mul" and op.inputs[0] == op.inputs[1]))
+
+
+def _is_kept_from_zero(b: Builder, x: Tensor) -> bool:
+    """True of the usual divisors, such as `sqrt(v) + 1e-8`, `1 + exp(x)` and `max(norm, 1)`."""
+    op = b.producers.get(x.id)
+    if op is None or op.name not in ("Add", "Maximum"):
+        return False
+    left, right = op.inputs
+    if op.name == "Maximum":
+        return _is_positive_constant(left) or _is_positive_constant(right)
+    return any(_is_positive_constant(c) and _is_never_negative(b, y) for c, y in ((left, right), (right, left)))
+
+
 def divide(b: Builder, name: str, x: Tensor, y: Tensor) -> Tensor:
     """`Div` or `FloorDiv`. Over a zero of either sign, the result is the farthest value on the dividend's side."""
     if x.dtype.kind == "f":
+        is_plain = not _may_be_zero(y) or _is_kept_from_zero(b, y)
         if name == "FloorDiv":
             # A rounded quotient may be a whole number when the true one is just below it.
             x, y = (b.cast(z, FLOAT32 if z.dtype.size == 2 else FLOAT64) for z in (x, y))
-        if not _may_be_zero(y):
+        if is_plain:
             return b.apply(name, x, y)
         dividend, divisor = b.widen(x), b.widen(y)
         if x.value is None:  # NaN is not above zero, so it counts as below

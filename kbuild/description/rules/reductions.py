@@ -47,7 +47,7 @@ def _reduce(call: Call) -> Tensor:
         return x
     b, name, axes = call.b, call.op.name, _axes(call, x)
     x = b.cast(x, promote([x.dtype, call.dtype]))
-    if x.dtype.kind != "f" or name not in ("ReduceMax", "ReduceMin") or min(x.shape) < 1 or x.size < 4096:
+    if x.dtype.kind != "f" or name not in ("ReduceMax", "ReduceMin") or min(x.shape) < 1 or x.size < 256:
         return _reduced(call, name, _nan_only_first(b, name, x, axes), axes)
     # The same, with the first elements looked at apart, which keeps the long loop short.
     x, reduced = b.widen(x), {normal_axis(axis, len(x.shape)) for axis in axes}

@@ -9,6 +9,7 @@ from kbuild.backends.native.nest import Nest, Store, Term
 from kbuild.backends.native.nodes import Buffer
 from kbuild.backends.native.target import Target
 from kbuild.backends.native.tiling import TiledLoops, Tiling
+from kbuild.description.graph import TRANSCENDENTAL
 
 BLOCK = 8192  # elements: enough to hide the cost of finding a block, and few enough to share out evenly
 _CACHED_BYTES = 1 << 17
@@ -20,8 +21,9 @@ _LINE_BYTES = 64
 def vector_width(nest: Nest, dim: int, target: Target) -> int:
     """Several registers at a time hide the loop and the latency of long chains, but LLVM takes longer over them."""
     width, extent, weight = target.vector_bytes // nest.element_size, nest.extents[dim], nest.weight(dim)
-    budget = 24 if nest.size < 4096 else 32 if weight <= 8 else 128
-    for registers in (4, 2) if weight <= 8 else (2,):
+    budget = 24 if nest.size < 4096 else 32 if weight <= 8 else 200
+    has_polynomial = any(term.kind == nodes.APPLY and term.detail in TRANSCENDENTAL for term in nest.terms)
+    for registers in (4, 2) if weight <= 8 or has_polynomial else (2,):
         wide = width * registers
         little_waste = extent % wide == 0 or extent >= (2 if nest.reduced else 8) * wide
         if wide <= 64 and weight * registers <= budget and little_waste:
@@ -41,6 +43,11 @@ def accesses(nest: Nest) -> list[tuple[Buffer, Access]]:
 
 def _touched_bytes(nest: Nest, buffer: Buffer, access: Access) -> int:
     return math.prod(n for n, step in zip(nest.extents, access.strides) if step) * buffer.dtype.size
+
+
+def memory_cycles(nest: Nest) -> float:
+    """For loops that touch everything in order."""
+    return sum(_touched_bytes(nest, *access) for access in accesses(nest)) / _BYTES_PER_CYCLE
 
 
 def streamed_stores(nest: Nest, width: int, target: Target) -> list[Store]:

@@ -2,9 +2,11 @@
 
 from kbuild.backends.native.frame import Task
 from kbuild.backends.native.nest import Nest, Stage
-from kbuild.backends.native.schedules._common import BLOCK, round_up, streamed_stores, tasks_for, vector_width
+from kbuild.backends.native.schedules._common import BLOCK, accesses, round_up, streamed_stores, tasks_for, vector_width
 from kbuild.backends.native.target import Target
 from kbuild.backends.native.tiling import LONGEST_FLOAT_CHAIN, Tiling
+
+_STREAMS = 8  # one alone gets about half of a core's bandwidth
 
 
 def schedule(stage: Stage, target: Target) -> list[Task] | None:
@@ -18,8 +20,11 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
     grid = sorted([*((dim, 1) for dim in outer), (outermost, -(-rows // slabs))])
     grid.append((column, round_up(columns, width) if column == last else columns))
     streamed = streamed_stores(stage, width, target)
-    tiling = Tiling(grid, [outermost, column, *inner], last if last in inner else column, width, None, streamed)
+    moving = sum(access.strides[outermost] != 0 and access.strides[last] != 0 for _, access in accesses(stage))
+    together = 1 if streamed else min(rows, max(1, _STREAMS // max(1, moving)))
+    vector = last if last in inner else column
+    tiling = Tiling(grid, [outermost, column, *inner], vector, width, None, streamed, together)
     # Each total goes through memory, and a short run of them waits for the stores of the row before.
-    updates = stage.size / per_column
+    updates = stage.size / per_column / together
     runs, each = updates / stage.extents[column], 1 if last in inner else 1 / 8
     return tasks_for(stage, tiling, target, updates * each * len(stage.reductions) + 40 * runs)

@@ -1,0 +1,69 @@
+"""Loops that take several rows at a time, at the sizes where their groups and vectors end."""
+
+import json
+
+import numpy as np
+import pytest
+
+from kbuild.reference import Kernel, run
+from tests.support.describe import Sketch
+from tests.support.native import HOST, files_of, runnable
+
+
+def whole_numbers(description):
+    """Small enough for every sum and product here to be exact, in any order."""
+    chance = np.random.default_rng(0)
+    return [chance.integers(1, 6, x.shape).astype(x.dtype.name) for x in description.graph.inputs]
+
+
+def run_with(schedule, description, inputs, cpu=HOST):
+    files = files_of(description, cpu, schedule)
+    assert json.loads(files[".json"])["schedules"] == [schedule]
+    with Kernel(files[".so"], description.name) as kernel:
+        return run(kernel, description.graph, inputs, threads=3)
+
+
+@pytest.mark.parametrize("dtype", ("float32", "float16", "float64", "int8"))
+@pytest.mark.parametrize(("rows", "length"), [(64, 5), (65, 3), (3001, 7), (100, 9)])
+def test_short_rows_with_every_kind_of_broadcast(rows, length, dtype):
+    sketch = Sketch()
+    shapes = ([2, rows, length], [2, rows, 1], [2, 1, length], [2, 1, 1])
+    x, by_row, by_column, by_batch = (sketch.input(shape, dtype) for shape in shapes)
+    chosen = sketch.op("Greater", by_row, by_batch, dtype="bool")
+    mixed = sketch.op("Select", chosen, sketch.op("Mul", x, by_row), by_column, shape=shapes[0], dtype=dtype)
+    description = sketch.parse(mixed, sketch.op("BroadcastTo", by_column, shape=shapes[0]))
+    inputs = x, by_row, by_column, by_batch = whole_numbers(description)
+    for cpu in (HOST, runnable("x86-64-v2")):
+        first, second = run_with("short_rows", description, inputs, cpu).outputs
+        np.testing.assert_array_equal(first, np.where(by_row > by_batch, x * by_row, by_column))
+        np.testing.assert_array_equal(second, np.broadcast_to(by_column, x.shape))
+
+
+@pytest.mark.parametrize("channels", (2, 3))
+def test_short_rows_interleave_channels(channels):
+    sketch = Sketch()
+    turned = sketch.op("Transpose", sketch.input([5, channels, 49]), shape=[5, 49, channels], perm=[0, 2, 1])
+    description = sketch.parse(sketch.op("Cast", turned, dtype="float16"))
+    x = np.arange(5 * channels * 49, dtype=np.float32).reshape(5, channels, 49)
+    np.testing.assert_array_equal(run_with("short_rows", description, [x]).outputs[0], x.transpose(0, 2, 1))
+
+
+@pytest.mark.parametrize("schedule", ("streams", "columns"))
+@pytest.mark.parametrize("shape", [(2, 70), (9, 70), (63, 37), (65, 5), (131, 1000), (4099, 33)])
+def test_every_row_is_summed_once(shape, schedule):
+    sketch = Sketch()
+    description = sketch.parse(
+        sketch.op("ReduceSum", sketch.input(shape), sketch.constant([0], "int64"), shape=shape[1:])
+    )
+    (x,) = whole_numbers(description)
+    np.testing.assert_array_equal(run_with(schedule, description, [x]).outputs[0], x.sum(0))
+
+
+@pytest.mark.parametrize("length", (2047, 2048, 2049, 2080, 2081, 4096, 4101, 70_001))
+def test_every_element_of_a_long_row_is_summed_once(length):
+    sketch = Sketch()
+    description = sketch.parse(
+        sketch.op("ReduceSum", sketch.input([3, length]), sketch.constant([1], "int64"), shape=[3])
+    )
+    (x,) = whole_numbers(description)
+    np.testing.assert_array_equal(run_with("rows", description, [x]).outputs[0], x.sum(1))
