@@ -130,6 +130,16 @@ def test_results_that_bypass_the_cache(skew):
     np.testing.assert_array_equal(found, [*[0] * skew, *-x, *[0] * (2 - skew)])
 
 
+@pytest.mark.parametrize("gap", (0, 16, 128, 1001))
+def test_two_results_that_bypass_the_cache_at_any_distance(gap):
+    size, sketch = 1 << 21, Sketch()
+    source = sketch.input([size])
+    description = sketch.parse(sketch.op("Neg", source), sketch.op("Add", source, source))
+    x, found = np.arange(size, dtype=np.float32), np.zeros(2 * size + gap, np.float32)
+    call(description, x, found, found[size + gap :])
+    np.testing.assert_array_equal(found, np.concatenate([-x, np.zeros(gap), 2 * x]))
+
+
 def test_an_assigned_input_may_be_another_input_too():
     sketch = Sketch()
     target, alias = sketch.input([40, 40]), sketch.input([40, 40])

@@ -137,11 +137,13 @@ class Evaluator:
             vectors.load(self.address(buffer, access), element, stride, used, width), buffer.dtype
         )
 
-    def store(self, buffer: Buffer, access: Access, value: Value, streamed: bool = False) -> None:
+    def store(self, buffer: Buffer, access: Access, value: Value, streams: list[Value] | None = None) -> None:
+        """With `streams`, the store bypasses the cache and joins them."""
         stride, used = (access.strides[self.lanes.dim], self.lanes.used) if value.lanes > 1 else (1, 1)
         address, value = self.address(buffer, access), formats.to_stored(value)
-        if streamed and used == value.lanes and used * buffer.dtype.size >= 16:
-            vectors.stream(address, value)
+        if streams is not None and used == value.lanes and used * buffer.dtype.size >= 16:
+            vectors.stream(address, value, streams)
+            streams.append(address)
         else:
             vectors.store(address, value, stride, used)
 

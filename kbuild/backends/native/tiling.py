@@ -212,9 +212,11 @@ class TiledLoops:
     def point(self, totals: list[Value]) -> list[Value]:
         evaluator = self.evaluator
         following: list[Value] = []
+        streams: dict[int, list[Value]] = {}  # by element size, since others do not keep their distance
         for store, x in evaluator.values():
             if not store.reduction:
-                evaluator.store(store.buffer, store.access, x, store in self.tiling.streamed)
+                alike = streams.setdefault(store.buffer.dtype.size, []) if store in self.tiling.streamed else None
+                evaluator.store(store.buffer, store.access, x, alike)
             else:
                 used = evaluator.lanes.used if self.tiling.vector in self.nest.reduced else x.lanes
                 following.append(

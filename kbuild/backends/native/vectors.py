@@ -4,9 +4,12 @@ A run of `count` elements that is shorter than its vector lies in it as two halv
 run is touched, and every lane holds a real element.
 """
 
+from collections.abc import Sequence
+
 from kbuild.backends.native.ir import Value, bits_of
 
 _NEAR = 4  # up to this stride, one wide load and a shuffle beat a load for each lane
+_PAGE, _APART = 4096, 512
 
 
 def positions(count: int, lanes: int) -> list[int]:
@@ -64,12 +67,16 @@ def store(pointer: Value, x: Value, stride: int, count: int) -> None:
             code.store(code.offset(pointer, position * stride, x.element), x.lane(lane))
 
 
-def stream(pointer: Value, x: Value) -> None:
-    """Stores past the cache where the address allows it."""
-    code = pointer.code
-    aligned = (pointer.convert("ptrtoint", "i64") & 15).equals(0)
+def stream(pointer: Value, x: Value, others: Sequence[Value]) -> None:
+    """Stores past the cache where the address allows it. `others` are where the same loop has just done so."""
+    code, address = pointer.code, pointer.convert("ptrtoint", "i64")
+    allowed = (address & 15).equals(0)
+    for other in others:
+        # Two such streams at about the same place in their pages take up to ten times as long on AMD's cores.
+        distance = address - other.convert("ptrtoint", "i64")
+        allowed &= (distance - _APART & _PAGE - 1) <= _PAGE - 2 * _APART
     code.only_if(
-        aligned,
+        allowed,
         lambda: code.lines.append(f"store {x}, {pointer}, align 16, !nontemporal !{{i32 1}}"),
         lambda: code.store(pointer, x),
     )
