@@ -7,7 +7,7 @@ import pytest
 
 from kbuild.reference import Kernel, run
 from tests.support.describe import Sketch
-from tests.support.native import HOST, files_of, runnable
+from tests.support.native import HOST, files_of, results_of, runnable
 
 
 def whole_numbers(description):
@@ -67,3 +67,17 @@ def test_every_element_of_a_long_row_is_summed_once(length):
     )
     (x,) = whole_numbers(description)
     np.testing.assert_array_equal(run_with("rows", description, [x]).outputs[0], x.sum(1))
+
+
+@pytest.mark.parametrize("turned", (False, True))
+@pytest.mark.parametrize(
+    ("left", "right"), [((13, 130), (130, 4100)), ((300, 140), (140, 4099)), ((20, 7, 301), (20, 301, 90))]
+)
+def test_a_large_right_operand_is_packed_strip_by_strip(left, right, turned):
+    sketch = Sketch()
+    a, b = (sketch.input([*shape[:-2], shape[-1], shape[-2]] if turned else shape) for shape in (left, right))
+    product = sketch.op("BatchMatMul", a, b, shape=[*left[:-1], right[-1]], transpose_a=turned, transpose_b=turned)
+    description = sketch.parse(sketch.op("Neg", product))
+    inputs = whole_numbers(description)
+    a, b = (x.swapaxes(-1, -2) if turned else x for x in inputs)
+    np.testing.assert_array_equal(results_of(description, *inputs).outputs[0], -(a @ b))

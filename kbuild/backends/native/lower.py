@@ -214,7 +214,10 @@ class _Lowering:
 
     def _matmul(self, op: Op, a: Node, b: Node) -> tuple[tuple[Node, ...], Contraction]:
         (left, right), (*batches, rows, columns) = (tensor.shape for tensor in op.inputs), op.output.shape
-        (a, a_strides), (b, b_strides) = _strided(a, left), _strided(b, right)
+        (source, a_strides), (b, b_strides) = _strided(a, left), _strided(b, right)
+        # Each panel reads all of the left operand, so one that jumps far at each step is better copied first.
+        jumps = abs(a_strides[-1]) * a.dtype.size >= 1024 and columns >= 128
+        a, a_strides = (a, dense_strides(left)) if jumps else (source, a_strides)
         a_batches = Layout.of(batches, _broadcast_strides(left, left, a_strides))
         b_batches = Layout.of(batches, _broadcast_strides(right, right, b_strides))
         a_rows, a_depth = Layout.of([rows], a_strides[-2:]), Layout.of(left[-1:], a_strides[-1:])

@@ -1,8 +1,10 @@
 """Matrix products and convolutions, a tile of the result at a time in registers.
 
-The right operand is first copied into panels as wide as a tile, unless it is small or is read only once.
+The right operand is first copied into panels as wide as a tile, unless it is small or is read only once. A large
+one is copied a strip of panels at a time, just before its use.
 """
 
+import functools
 from collections.abc import Callable
 
 from kbuild.backends.native import formats, vectors
@@ -16,6 +18,8 @@ from kbuild.backends.native.nodes import Buffer, Contraction
 from kbuild.backends.native.target import Target
 
 _LEFT_BLOCK_BYTES = 1 << 18  # of the left operand, reused for every panel
+_PANELS_IN_STRIP = 8
+_CACHED_BYTES = 1 << 21  # of the right operand, which is then packed whole
 _LONGEST_CHAIN = 4096  # a longer sum is made in parts, to keep it accurate
 
 Finish = Callable[[Index, list[Value]], None]  # takes a tile's rows, and the position of its corner in the result
@@ -48,8 +52,13 @@ class _Product:
         self.slab = 16 if shape.b_columns == 1 else self.depth  # rows copied at a time, so as to read in order
         self.slabs = -(-self.depth // self.slab)
         self.packed: Buffer | None = None
-        if scattered and self.tiles > 1 and self.height > 1:
-            self.packed = Buffer(self.b.dtype, self.packed_batches * self.panels * self.depth * self.used)
+        self.strip = min(self.panels, _PANELS_IN_STRIP)
+        self.strips = -(-self.panels // self.strip)
+        enough_strips = self.packed_batches == self.batches and self.batches * self.strips >= 8
+        self.in_strips = scattered and enough_strips and self.b.nbytes > _CACHED_BYTES
+        if self.in_strips or (scattered and self.tiles > 1 and self.height > 1):
+            panels = self.strips * self.strip if self.in_strips else self.panels
+            self.packed = Buffer(self.b.dtype, self.packed_batches * panels * self.depth * self.used)
 
     def tasks(self) -> list[Task]:
         blocks = self.batches * self.row_blocks * self.panels
@@ -60,6 +69,9 @@ class _Product:
         multiply = Task(self._multiply, blocks, cycles, [self.a, self.packed or self.b, *written])
         if not self.packed:
             return [multiply]
+        if self.in_strips:
+            buffers = [self.b, *multiply.buffers]
+            return [Task(self._strip_by_strip, self.batches * self.strips, cycles + self.packed.size, buffers)]
         return [
             Task(self._pack, self.packed_batches * self.slabs * self.panels, self.packed.size, [self.b, self.packed]),
             multiply,
@@ -72,49 +84,80 @@ class _Product:
     def _panel_in_place(self, batch: Index, panel: Index) -> Index:
         return plus(locate(batch, self.shape.b_batches), times(self._first_column(panel), self.shape.b_columns))
 
-    def _pack(self, frame: Frame, first: Index, stop: Index) -> None:
+    def _packed_panel(self, frame: Frame, number: Index) -> Value:
         assert self.packed
+        return frame.code.offset(frame.pointer(self.packed), times(number, self.depth * self.used), self.element)
+
+    def _copy_slab(self, frame: Frame, batch: Index, slab: Index, panel: Index, into: Value) -> None:
         code, element, shape = frame.code, self.element, self.shape
-        source, packed = frame.pointer(self.b), frame.pointer(self.packed)
+        start = code.offset(frame.pointer(self.b), self._panel_in_place(batch, panel), element)
 
-        def one_piece(block: Index, _: list[Value]) -> None:
-            batch, slab, number = digits(block, (self.packed_batches, self.slabs, self.panels))
-            start = code.offset(source, self._panel_in_place(batch, number), element)
-            panel = code.offset(packed, times(plus(times(batch, self.panels), number), self.depth * self.used), element)
+        def one_row(k: Index, _: list[Value]) -> None:
+            place = code.offset(start, times(k, shape.b_depth), element)
+            row = vectors.load(place, element, shape.b_columns, self.used, self.width)
+            vectors.store(code.offset(into, times(k, self.used), element), row, 1, self.used)
 
-            def one_row(k: Index, _: list[Value]) -> None:
-                place = code.offset(start, times(k, shape.b_depth), element)
-                row = vectors.load(place, element, shape.b_columns, self.used, self.width)
-                vectors.store(code.offset(panel, times(k, self.used), element), row, 1, self.used)
+        top = times(slab, self.slab)
+        count(code, top, least(plus(top, self.slab), self.depth), 1, one_row)
 
-            top = times(slab, self.slab)
-            count(code, top, least(plus(top, self.slab), self.depth), 1, one_row)
+    def _pack(self, frame: Frame, first: Index, stop: Index) -> None:
+        def one_slab(block: Index, _: list[Value]) -> None:
+            batch, slab, panel = digits(block, (self.packed_batches, self.slabs, self.panels))
+            self._copy_slab(
+                frame, batch, slab, panel, self._packed_panel(frame, plus(times(batch, self.panels), panel))
+            )
 
-        count(code, first, stop, 1, one_piece)
+        count(frame.code, first, stop, 1, one_slab)
 
     def _multiply(self, frame: Frame, first: Index, stop: Index) -> None:
-        code, element, shape = frame.code, self.element, self.shape
-        a, b = frame.pointer(self.a), frame.pointer(self.packed or self.b)
-        finish = self._through_epilogue(frame, self.epilogue) if self.epilogue else self._into_result(frame)
+        finish = self._finish(frame)
 
         def one_block(block: Index, _: list[Value]) -> None:
             batch, row_block, panel = digits(block, (self.batches, self.row_blocks, self.panels))
             if self.packed:
-                number = plus(times(batch, self.panels * (self.packed_batches > 1)), panel)
-                right = code.offset(b, times(number, self.depth * self.used), element)
+                right = self._packed_panel(frame, plus(times(batch, self.panels * (self.packed_batches > 1)), panel))
             else:
-                right = code.offset(b, self._panel_in_place(batch, panel), element)
-            left = code.offset(a, locate(batch, shape.a_batches), element)
-            corner = plus(times(batch, self.rows * shape.columns), self._first_column(panel))
+                right = frame.code.offset(frame.pointer(self.b), self._panel_in_place(batch, panel), self.element)
+            self._multiply_rows(frame, batch, row_block, panel, right, finish)
 
-            def one_tile(tile: Index, _: list[Value]) -> None:
-                top = least(times(tile, self.height), self.rows - self.height)
-                finish(plus(corner, times(top, shape.columns)), self._tile(self._row_pointers(left, top), right))
+        count(frame.code, first, stop, 1, one_block)
 
-            start = times(row_block, self.tiles_in_block)
-            count(code, start, least(plus(start, self.tiles_in_block), self.tiles), 1, one_tile)
+    def _strip_by_strip(self, frame: Frame, first: Index, stop: Index) -> None:
+        """Every strip is packed into the room of this thread's first one, which stays in the cache."""
+        code, finish = frame.code, self._finish(frame)
 
-        count(code, first, stop, 1, one_block)
+        def one_strip(block: Index, _: list[Value]) -> None:
+            batch, strip = digits(block, (self.batches, self.strips))
+            start = times(strip, self.strip)
+
+            def over_panels(parts: int, work: Callable[[Index, Index, Value], None]) -> None:
+                def one_panel(part: Index, n: Index) -> None:
+                    work(part, plus(start, n), self._packed_panel(frame, plus(times(first, self.strip), n)))
+
+                panels = least(self.panels - start, self.strip)
+                count(code, 0, parts, 1, lambda part, _: count(code, 0, panels, 1, lambda n, _: one_panel(part, n)))
+
+            over_panels(self.slabs, functools.partial(self._copy_slab, frame, batch))
+            over_panels(self.row_blocks, functools.partial(self._multiply_rows, frame, batch, finish=finish))
+
+        count(code, first, stop, 1, one_strip)
+
+    def _multiply_rows(
+        self, frame: Frame, batch: Index, row_block: Index, panel: Index, right: Value, finish: Finish
+    ) -> None:
+        code, shape = frame.code, self.shape
+        left = code.offset(frame.pointer(self.a), locate(batch, shape.a_batches), self.element)
+        corner = plus(times(batch, self.rows * shape.columns), self._first_column(panel))
+
+        def one_tile(tile: Index, _: list[Value]) -> None:
+            top = least(times(tile, self.height), self.rows - self.height)
+            finish(plus(corner, times(top, shape.columns)), self._tile(self._row_pointers(left, top), right))
+
+        start = times(row_block, self.tiles_in_block)
+        count(code, start, least(plus(start, self.tiles_in_block), self.tiles), 1, one_tile)
+
+    def _finish(self, frame: Frame) -> Finish:
+        return self._through_epilogue(frame, self.epilogue) if self.epilogue else self._into_result(frame)
 
     def _into_result(self, frame: Frame) -> Finish:
         code, result = frame.code, frame.pointer(self.result)
