@@ -226,3 +226,10 @@ def test_nan_over_a_divisor_that_only_seems_kept_from_zero(dtype, inner, epsilon
     description = sketch.parse(sketch.op("RealDiv", dividend, divisor))
     found = results_of(description, np.array([np.nan], dtype), np.array([y], dtype)).outputs[0]
     np.testing.assert_array_equal(found, [quotient])
+
+
+@pytest.mark.parametrize(("name", "function"), [("Tanh", np.tanh), ("Sinh", np.sinh), ("Log1p", np.log1p)])
+def test_a_float16_function_that_takes_its_sign_from_a_float64(name, function):
+    sketch = Sketch()
+    description = sketch.parse(sketch.op(name, sketch.op("Cast", sketch.input([1], "float64"), dtype="float16")))
+    np.testing.assert_array_equal(results_of(description, np.array([-0.5])).outputs[0], np.float16(function(-0.5)))

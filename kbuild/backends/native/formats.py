@@ -72,7 +72,8 @@ def narrow(x: Value, dtype: DType) -> Value:
     if not is_short_float(dtype):
         return x
     if dtype == FLOAT16 and x.code.target.converts_float16:
-        return x.convert("fptrunc", "half").convert("bitcast", "i16")
+        # Without the fence LLVM may narrow an earlier float64 in one step, which only a library does.
+        return x.intrinsic("arithmetic.fence").convert("fptrunc", "half").convert("bitcast", "i16")
     bits, is_nan = x.convert("bitcast", "i32"), x.compare("uno", x)
     if dtype == BFLOAT16:
         return is_nan.select(0x7FC0, _shift_rounding(bits, 16)).convert("trunc", "i16")
