@@ -81,3 +81,12 @@ def test_a_large_right_operand_is_packed_strip_by_strip(left, right, turned):
     inputs = whole_numbers(description)
     a, b = (x.swapaxes(-1, -2) if turned else x for x in inputs)
     np.testing.assert_array_equal(results_of(description, *inputs).outputs[0], -(a @ b))
+
+
+@pytest.mark.parametrize("right_batches", [(1, 3, 1), (2, 1, 4), (1, 1, 4), (2, 3, 1), (1, 1, 1)])
+def test_each_batch_finds_its_panels_in_a_broadcast_right_operand(right_batches):
+    sketch = Sketch()
+    a, b = sketch.input([2, 3, 4, 13, 70]), sketch.input([*right_batches, 70, 90])
+    description = sketch.parse(sketch.op("BatchMatMul", a, b, shape=[2, 3, 4, 13, 90]))
+    a, b = whole_numbers(description)
+    np.testing.assert_array_equal(results_of(description, a, b).outputs[0], a @ b)

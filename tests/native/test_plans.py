@@ -100,6 +100,14 @@ def test_a_long_graph_is_cut_into_short_functions_that_reuse_their_workspace():
     assert assert_right(description).status == "verified"
 
 
+@pytest.mark.parametrize("rows", (2, 64))
+def test_a_broadcast_right_operand_is_packed_once(rows):
+    sketch = Sketch()
+    a, b = sketch.input([8192, 4, rows, 1024]), sketch.input([1, 4, 1024, 256])
+    description = sketch.parse(sketch.op("BatchMatMul", a, b, shape=[8192, 4, rows, 256]))
+    assert program_of(description).scratch_bytes <= 4 * 1024 * 256 * 4
+
+
 def test_views_of_views_do_not_multiply_the_work():
     sketch = Sketch()
     x = sketch.input([100])

@@ -12,7 +12,7 @@ from kbuild.backends.native.evaluator import Evaluator, Lanes
 from kbuild.backends.native.frame import Frame, Task
 from kbuild.backends.native.indexing import Index, count, digits, least, locate, plus, power_of_two_above, times
 from kbuild.backends.native.ir import Value, type_of
-from kbuild.backends.native.layout import Layout
+from kbuild.backends.native.layout import Layout, dense_strides
 from kbuild.backends.native.nest import Nest, Routine, Stage
 from kbuild.backends.native.nodes import Buffer, Contraction
 from kbuild.backends.native.target import Target
@@ -31,6 +31,14 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
     return _Product(stage, stage.detail, target).tasks()
 
 
+def _without_repeats(batches: Layout) -> tuple[Layout, Layout]:
+    """Where the distinct matrices of a broadcast operand lie, and which of them each batch has."""
+    axes = tuple((extent, stride) for extent, stride in batches.axes if stride)
+    steps = iter(dense_strides([extent for extent, _ in axes]))
+    numbers = tuple((extent, next(steps) if stride else 0) for extent, stride in batches.axes)
+    return Layout(axes, batches.offset), Layout(numbers)
+
+
 class _Product:
     def __init__(self, stage: Routine, shape: Contraction, target: Target) -> None:
         self.shape, (self.a, self.b), self.result = shape, stage.operands, stage.result
@@ -47,7 +55,8 @@ class _Product:
         self.tiles_in_block = min(self.tiles, max(16, _LEFT_BLOCK_BYTES // (self.height * self.depth * size)))
         self.row_blocks = -(-self.tiles // self.tiles_in_block)
         # Batches that share one right operand share its panels.
-        self.packed_batches = self.batches if any(stride for _, stride in shape.b_batches.axes) else 1
+        self.distinct, self.distinct_number = _without_repeats(shape.b_batches)
+        self.packed_batches = self.distinct.size
         scattered = shape.b_columns != 1 or (self.panels > 1 and self.depth * shape.columns * size > 1 << 14)
         self.slab = 16 if shape.b_columns == 1 else self.depth  # rows copied at a time, so as to read in order
         self.slabs = -(-self.depth // self.slab)
@@ -81,8 +90,9 @@ class _Product:
         """The last panel and the last tile step back to end at the edge, and repeat some results exactly."""
         return least(times(panel, self.used), self.shape.columns - self.used)
 
-    def _panel_in_place(self, batch: Index, panel: Index) -> Index:
-        return plus(locate(batch, self.shape.b_batches), times(self._first_column(panel), self.shape.b_columns))
+    def _panel_in_place(self, frame: Frame, matrix: Index, panel: Index) -> Value:
+        start = plus(matrix, times(self._first_column(panel), self.shape.b_columns))
+        return frame.code.offset(frame.pointer(self.b), start, self.element)
 
     def _packed_panel(self, frame: Frame, number: Index) -> Value:
         assert self.packed
@@ -90,7 +100,7 @@ class _Product:
 
     def _copy_slab(self, frame: Frame, batch: Index, slab: Index, panel: Index, into: Value) -> None:
         code, element, shape = frame.code, self.element, self.shape
-        start = code.offset(frame.pointer(self.b), self._panel_in_place(batch, panel), element)
+        start = self._panel_in_place(frame, locate(batch, self.distinct), panel)
 
         def one_row(k: Index, _: list[Value]) -> None:
             place = code.offset(start, times(k, shape.b_depth), element)
@@ -115,9 +125,9 @@ class _Product:
         def one_block(block: Index, _: list[Value]) -> None:
             batch, row_block, panel = digits(block, (self.batches, self.row_blocks, self.panels))
             if self.packed:
-                right = self._packed_panel(frame, plus(times(batch, self.panels * (self.packed_batches > 1)), panel))
+                right = self._packed_panel(frame, plus(times(locate(batch, self.distinct_number), self.panels), panel))
             else:
-                right = frame.code.offset(frame.pointer(self.b), self._panel_in_place(batch, panel), self.element)
+                right = self._panel_in_place(frame, locate(batch, self.shape.b_batches), panel)
             self._multiply_rows(frame, batch, row_block, panel, right, finish)
 
         count(frame.code, first, stop, 1, one_block)
