@@ -159,13 +159,16 @@ class _Fusion:
         try:
             nest = build_nest(sinks, lambda node: self._buffer_at(node, level))
         except NotAffineError as error:
+            if len(sinks) == 1:
+                self.culprits += error.culprits
+                return
             parts = [[sink] for sink in sinks]
-            self.culprits += error.culprits if len(sinks) == 1 else ()
         else:
             parts = _independent_parts(nest, sinks)
             if len(parts) == 1:
                 self._stages[level].append(nest)
-        for part in parts if len(parts) > 1 else ():
+                return
+        for part in parts:
             self._add_nests(level, part)
 
 

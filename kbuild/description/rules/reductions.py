@@ -15,13 +15,17 @@ def _axes(call: Call, x: Tensor) -> list[int]:
     return call.integers("axis", 1, []) or list(range(len(x.shape)))
 
 
+def _compares_floats(name: str, x: Tensor) -> bool:
+    return x.dtype.kind == "f" and name in ("ReduceMax", "ReduceMin")
+
+
 def _without_nan(b: Builder, name: str, x: Tensor) -> Tensor:
     return b.apply("Maximum", x, -math.inf) if name == "ReduceMax" else b.apply("Minimum", x, math.inf)
 
 
 def _nan_only_first(b: Builder, name: str, x: Tensor, axes: list[int]) -> Tensor:
     """MindSpore starts from the first element and takes any that beats it, so only there does a NaN win."""
-    if x.dtype.kind != "f" or name not in ("ReduceMax", "ReduceMin"):
+    if not _compares_floats(name, x):
         return x
     x = b.widen(x)
     without_nan = _without_nan(b, name, x)
@@ -47,7 +51,7 @@ def _reduce(call: Call) -> Tensor:
         return x
     b, name, axes = call.b, call.op.name, _axes(call, x)
     x = b.cast(x, promote([x.dtype, call.dtype]))
-    if x.dtype.kind != "f" or name not in ("ReduceMax", "ReduceMin") or min(x.shape) < 1 or x.size < 256:
+    if not _compares_floats(name, x) or min(x.shape) < 1 or x.size < 256:
         return _reduced(call, name, _nan_only_first(b, name, x, axes), axes)
     # The same, with the first elements looked at apart, which keeps the long loop short.
     x, reduced = b.widen(x), {normal_axis(axis, len(x.shape)) for axis in axes}

@@ -45,16 +45,20 @@ def _touched_bytes(nest: Nest, buffer: Buffer, access: Access) -> int:
     return math.prod(n for n, step in zip(nest.extents, access.strides) if step) * buffer.dtype.size
 
 
+def _moved_bytes(nest: Nest) -> int:
+    return sum(_touched_bytes(nest, *access) for access in accesses(nest))
+
+
 def memory_cycles(nest: Nest) -> float:
     """For loops that touch everything in order."""
-    return sum(_touched_bytes(nest, *access) for access in accesses(nest)) / _BYTES_PER_CYCLE
+    return _moved_bytes(nest) / _BYTES_PER_CYCLE
 
 
 def streamed_stores(nest: Nest, width: int, target: Target) -> list[Store]:
     """For loops in memory order: the results that are best written past the cache, so that they are not read first."""
     if target.arch != "x86_64" or nest.size < 1 << 19 or nest.extents[-1] < width:
         return []
-    if sum(_touched_bytes(nest, *access) for access in accesses(nest)) < _LAST_CACHE_BYTES:
+    if _moved_bytes(nest) < _LAST_CACHE_BYTES:
         return []
     dense, read = tuple(dense_strides(nest.extents)), {term.buffer for term in nest.loads}
     row = math.gcd(width, nest.extents[-1]) if len(nest.extents) > 1 else width
