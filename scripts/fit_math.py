@@ -1,4 +1,4 @@
-"""Derives every constant of the native backend's math, and writes kbuild/backends/native/math/constants.py.
+"""Derives every constant of the native backend's math, and writes kbuild/compiler/llvm/math/constants.py.
 
 Usage: python scripts/fit_math.py
 """
@@ -13,7 +13,7 @@ import mpmath as mp
 from mpmath import mpf
 
 mp.mp.prec = 200
-OUTPUT = Path(__file__).parents[1] / "kbuild/backends/native/math/constants.py"
+OUTPUT = Path(__file__).parents[1] / "kbuild/compiler/llvm/math/constants.py"
 PRECISION = {"float": 24, "double": 53}
 GRID_POINTS = 400
 MOST_EXCHANGES = 20  # a refit can stall once the rounding of an earlier coefficient is all the error that is left

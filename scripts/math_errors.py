@@ -8,8 +8,8 @@ import sys
 
 import numpy as np
 
-from kbuild.backends.native.math import FUNCTIONS
-from kbuild.backends.native.target import NAMED
+from kbuild.compiler.cpu.target import NAMED
+from kbuild.compiler.llvm.math import FUNCTIONS
 from tests.support.math_kernels import DTYPES, HOST, kernel
 from tests.support.math_truth import errors, random_inputs, special_inputs, truth
 

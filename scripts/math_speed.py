@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kbuild.backends.native.math import FUNCTIONS
+from kbuild.compiler.llvm.math import FUNCTIONS
 from tests.support.math_kernels import DTYPES, HOST, arity, full_lanes, kernel, library, loop_text
 
 COUNT = 1 << 14  # stays in the cache, so that arithmetic is what is timed

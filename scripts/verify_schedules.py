@@ -6,9 +6,9 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from kbuild.backends.native import target
-from kbuild.backends.native.compiler import compile_graph
-from kbuild.backends.native.schedules import NAMES
+from kbuild.compiler.cpu import target
+from kbuild.compiler.cpu.schedules import NAMES
+from kbuild.compiler.pipeline import compile_graph
 from kbuild.description import parse
 from kbuild.reference import BY_THE_GRAPH, MEMORY_LIMIT, Kernel, run, sample_inputs
 from kbuild.reference.comparison import compare, expect

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from ctypes import c_int64, c_void_p
 from typing import Self
 
-from kbuild.backends.native import elf, machine, target
-from kbuild.backends.native.indexing import count
-from kbuild.backends.native.ir import Code, Value
-from kbuild.backends.native.link import link
+from kbuild.compiler.cpu import elf, target
+from kbuild.compiler.cpu.link import link
+from kbuild.compiler.llvm import codegen
+from kbuild.compiler.llvm.builder import Code, Value
+from kbuild.compiler.llvm.index_math import count
 from kbuild.reference.kernel import Kernel
 
 _TASK, _DATA, _STARTED, _FINISHED = 0, 1, 2, 16  # words of the shared state; the last has a cache line to itself
@@ -34,7 +35,7 @@ class Harness:
             code.function(f"void @repeat{caller}(ptr %kernel, ptr %arguments, i64 %times)", self._repeat)
         code.function("i32 @copy_share(i32 %id, i32 %count, ptr %arguments)", self._copy_share, "i32 0")
         code.function("void @copy_kernel(ptr %arguments)", self._copy)
-        linked = link(machine.object_code(code.text(), code.target))
+        linked = link(codegen.object_code(code.text(), code.target))
         # Its arguments are a source, a destination, a number of bytes, and whether to use the threads.
         self.copier = Kernel(elf.shared_library(elf.Image(code.target.arch, linked.code, linked.functions)), "copy")
         library = self.copier.library

@@ -10,7 +10,7 @@ from tests.support.servers import LOOPBACK, Dask, Seaweed, aws_environment, free
 
 # Makes a process believe that it runs on an old CPU.
 OLD_CPU = """
-from kbuild.backends.native import target
+from kbuild.compiler.cpu import target
 target.host = lambda: target.NAMED["nehalem" if target.HOST_ARCH == "x86_64" else "cortex-a53"]
 target.host_fingerprint = lambda: "an old CPU"
 """

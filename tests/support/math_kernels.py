@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from kbuild.backends.native import elf, ir, link, machine, target
-from kbuild.backends.native.math import FUNCTIONS
+from kbuild.compiler.cpu import elf, link, target
+from kbuild.compiler.llvm import builder, codegen
+from kbuild.compiler.llvm.math import FUNCTIONS
 from tests.support.arm import arm_program, can_emulate
 
 DTYPES = {"float": np.float32, "double": np.float64}
@@ -39,7 +40,7 @@ def arity(name):
 
 
 def full_lanes(cpu, element):
-    return cpu.vector_bytes * 8 // ir.bits_of(element)
+    return cpu.vector_bytes * 8 // builder.bits_of(element)
 
 
 def can_run(cpu):
@@ -50,15 +51,15 @@ def can_run(cpu):
 
 def loop_text(function, operands, element, cpu, lanes):
     """IR for `apply(count, out, a, b)`, where `count` is a positive multiple of `lanes`."""
-    code = ir.Code(cpu)
-    out, *inputs = (ir.Value(code, name, "ptr") for name in ("%out", "%a", "%b"))
+    code = builder.Code(cpu)
+    out, *inputs = (builder.Value(code, name, "ptr") for name in ("%out", "%a", "%b"))
 
     def step(carried):
         (index,) = carried
         values = [code.load(code.offset(pointer, index, element), element, lanes) for pointer in inputs[:operands]]
         code.store(code.offset(out, index, element), function(*values))
         index += lanes
-        return [index], index < ir.Value(code, "%count", "i64")
+        return [index], index < builder.Value(code, "%count", "i64")
 
     header = "void @apply(i64 %count, ptr %out, ptr %a, ptr %b)"
     code.function(header, lambda: code.repeat([code.constant(0, "i64")], step))
@@ -66,7 +67,7 @@ def loop_text(function, operands, element, cpu, lanes):
 
 
 def library(text, cpu):
-    linked = link.link(machine.object_code(text, cpu))
+    linked = link.link(codegen.object_code(text, cpu))
     return elf.shared_library(elf.Image(cpu.arch, linked.code, linked.functions))
 
 

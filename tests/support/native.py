@@ -2,8 +2,8 @@
 
 import pytest
 
-from kbuild.backends.native import target
-from kbuild.backends.native.compiler import compile_graph
+from kbuild.compiler.cpu import target
+from kbuild.compiler.pipeline import compile_graph
 from kbuild.reference import Kernel, check, run, sample_inputs
 
 HOST = target.host()

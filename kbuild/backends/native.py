@@ -1,0 +1,122 @@
+"""The native compiler as a backend. Only `prepare` and `compile` load it and LLVM."""
+
+import fnmatch
+import functools
+import hashlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import llvmlite
+
+import kbuild.compiler
+import kbuild.description
+from kbuild.backends.base import CompileError, Job, OptionError, Product
+from kbuild.compiler.cpu import target
+from kbuild.compiler.cpu.target import Target
+
+_ARCH_NAMES = {"arm64": "aarch64", "amd64": "x86_64", "x86-64": "x86_64"}
+
+
+class NativeBackend:
+    targets = frozenset({"cpu"})
+    reads_attrs = False
+
+    def __init__(self, name: str, options: Mapping[str, Any]) -> None:
+        self.name = name
+        for option in sorted(options.keys() - {"cpu", "schedules"}):
+            raise OptionError(f"the backend {name!r} has no option {option!r}; its options are cpu and schedules")
+        self._cpu = options.get("cpu", "host")
+        self._asker: tuple[str, Target] | None = None
+        if self._cpu not in ("host", *target.NAMED):
+            known = ", ".join(target.NAMED)
+            raise OptionError(f"cpu = {self._cpu!r} is not a CPU that kbuild builds for; choose host or one of {known}")
+        self._pins = options.get("schedules", {})
+        if not isinstance(self._pins, Mapping):
+            raise OptionError("schedules must be a table from patterns of kernel names to schedules")
+        if self._pins:
+            from kbuild.compiler.cpu.schedules import NAMES
+
+            for pinned in self._pins.values():
+                if pinned not in NAMES:
+                    raise OptionError(f"{pinned!r} is not a schedule; the schedules are {', '.join(NAMES)}")
+
+    def identity(self) -> Mapping[str, str]:
+        return {
+            "compiler": _source_digest(),
+            "llvmlite": llvmlite.__version__,
+            "cpu": self._asker[0] if self._asker else self._cpu_part(),
+            "schedules": repr(list(self._pins.items())),
+        }
+
+    def variants(self) -> Mapping[str, Mapping[str, Any]]:
+        from kbuild.compiler.cpu.schedules import NAMES
+
+        return {schedule: {"schedules": {"*": schedule}} for schedule in NAMES}
+
+    def host(self) -> tuple[str, Target]:
+        """What `build_for` needs, on another machine, to give this one's kernels under this one's identity."""
+        return self._cpu_part(), self._own_target
+
+    def build_for(self, host: tuple[str, Target]) -> None:
+        self._asker = host
+
+    def prepare(self) -> None:
+        from kbuild.compiler import pipeline  # noqa: F401
+        from kbuild.compiler.cpu import entry_points
+
+        entry_points.entry_points(self._own_target)
+
+    def refusal(self, job: Job) -> str | None:
+        if job.description.graph is None:
+            return job.description.unsupported
+        if (arch := self._arch(job)) not in target.BASELINES:
+            return f"target_info.arch: {arch[:40]!r} is not one of {', '.join(target.BASELINES)}"
+        if job.description.dynamic:
+            from kbuild.compiler.dynamic import obstacle
+
+            return obstacle(job.description.graph)
+        return None
+
+    def compile(self, job: Job) -> Product:
+        from kbuild.compiler.pipeline import compile_dynamic, compile_graph
+
+        name, graph, arch = job.description.name, job.description.graph, self._arch(job)
+        if (cause := self.refusal(job)) or graph is None:
+            raise CompileError(str(cause))
+        chosen = self._own_target if arch == self._own_target.arch else target.BASELINES[arch]
+        if job.description.dynamic:
+            return Product(compile_dynamic(name, graph, chosen, job.dump))
+        pinned = next((pin for pattern, pin in self._pins.items() if fnmatch.fnmatchcase(name, pattern)), None)
+        return Product(compile_graph(name, graph, chosen, pinned, job.dump))
+
+    def _cpu_part(self) -> str:
+        return _digest(target.host_fingerprint().encode()) if self._cpu == "host" else self._cpu
+
+    @functools.cached_property
+    def _own_target(self) -> Target:
+        if self._asker:
+            return self._asker[1]
+        return target.host() if self._cpu == "host" else target.NAMED[self._cpu]
+
+    def _arch(self, job: Job) -> str:
+        own = target.HOST_ARCH if self._cpu == "host" and not self._asker else self._own_target.arch
+        named = "" if job.retarget else job.description.target_info.get("arch", "").lower()
+        return _ARCH_NAMES.get(named, named) or own
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Of the compiler's code, and of the rules that give it its graphs."""
+    with open(__file__, "rb") as source:
+        sources = [source.read()]
+    for root in (*kbuild.compiler.__path__, *kbuild.description.__path__):
+        for folder, _, names in sorted(os.walk(root)):
+            for name in sorted(name for name in names if name.endswith(".py")):
+                with open(os.path.join(folder, name), "rb") as source:
+                    sources.append(source.read())
+    return _digest(b"\0".join(sources))

@@ -1,0 +1,1 @@
+"""The CPU target: its cost model, schedules, loops and ELF files."""

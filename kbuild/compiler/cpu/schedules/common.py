@@ -1,0 +1,137 @@
+"""What the schedules of nests share: the vector width, the cost model, and reductions in two steps."""
+
+import math
+
+from kbuild.compiler.cpu.emit_loops import TiledLoops, Tiling
+from kbuild.compiler.cpu.frame import Task
+from kbuild.compiler.cpu.target import Target
+from kbuild.compiler.ir import nodes
+from kbuild.compiler.ir.layout import Access, dense_strides
+from kbuild.compiler.ir.nest import Nest, Store, Term
+from kbuild.compiler.ir.nodes import Buffer
+from kbuild.description.graph import TRANSCENDENTAL
+
+BLOCK = 8192  # elements: enough to hide the cost of finding a block, and few enough to share out evenly
+_CACHED_BYTES = 1 << 17
+_LAST_CACHE_BYTES = 20 << 20  # past this, a result would be out of the cache before the next kernel read it
+_BYTES_PER_CYCLE = 16
+_LINE_BYTES = 64
+
+
+def vector_width(nest: Nest, dim: int, target: Target) -> int:
+    """Several registers at a time hide the loop and the latency of long chains, but LLVM takes longer over them."""
+    width, extent, weight = target.vector_bytes // nest.element_size, nest.extents[dim], nest.weight(dim)
+    budget = 24 if nest.size < 4096 else 32 if weight <= 8 else 200
+    has_polynomial = any(term.kind == nodes.APPLY and term.detail in TRANSCENDENTAL for term in nest.terms)
+    for registers in (4, 2) if weight <= 8 or has_polynomial else (2,):
+        wide = width * registers
+        little_waste = extent % wide == 0 or extent >= (2 if nest.reduced else 8) * wide
+        if wide <= 64 and weight * registers <= budget and little_waste:
+            return wide
+    return width
+
+
+def round_up(number: int, multiple: int) -> int:
+    return number + -number % multiple
+
+
+def accesses(nest: Nest) -> list[tuple[Buffer, Access]]:
+    """Those made at every point, so not the results of reductions."""
+    loads = [(term.buffer, term.access) for term in nest.loads if term.buffer]
+    return loads + [(store.buffer, store.access) for store in nest.stores if not store.reduction]
+
+
+def _touched_bytes(nest: Nest, buffer: Buffer, access: Access) -> int:
+    return math.prod(n for n, step in zip(nest.extents, access.strides) if step) * buffer.dtype.size
+
+
+def _moved_bytes(nest: Nest) -> int:
+    return sum(_touched_bytes(nest, *access) for access in accesses(nest))
+
+
+def memory_cycles(nest: Nest) -> float:
+    """For loops that touch everything in order."""
+    return _moved_bytes(nest) / _BYTES_PER_CYCLE
+
+
+def streamed_stores(nest: Nest, width: int, target: Target) -> list[Store]:
+    """For loops in memory order: the results that are best written past the cache, so that they are not read first."""
+    if target.arch != "x86_64" or nest.size < 1 << 19 or nest.extents[-1] < width:
+        return []
+    if _moved_bytes(nest) < _LAST_CACHE_BYTES:
+        return []
+    dense, read = tuple(dense_strides(nest.extents)), {term.buffer for term in nest.loads}
+    row = math.gcd(width, nest.extents[-1]) if len(nest.extents) > 1 else width
+    stores = [
+        store
+        for store in nest.stores
+        if store.access.strides == dense and store.buffer not in read and row * store.buffer.dtype.size % 16 == 0
+    ]
+    return stores[:4]  # a core combines only a few lines at a time
+
+
+def _slowness(nest: Nest, tiling: Tiling, access: Access, size: int) -> float:
+    """How much slower than in order these loops get their data from beyond the cache."""
+    jumps = {dim: abs(access.strides[dim]) * size for dim in tiling.loops}
+    if min(jumps[dim] for dim in (tiling.vector, *tiling.loops[-2:])) >= _LINE_BYTES:
+        return _LINE_BYTES / size  # each element brings a line of its own
+    last, run = tiling.loops[-1], tiling.width * size
+    if last == tiling.vector:
+        last, run = tiling.loops[-2:][0], nest.extents[last] * size
+    return 3 if last in nest.reduced and run < 1024 and jumps[last] > max(run, 256) else 1  # too short to prefetch
+
+
+def estimate(nest: Nest, tiling: Tiling, target: Target) -> float:
+    """Cycles on one thread."""
+    dim, extent = tiling.vector, nest.extents[tiling.vector]
+    width = min(tiling.width, extent)
+    registers = max(1, width * nest.element_size / target.vector_bytes)
+    each = 1 + nest.weight(dim) * registers / 2
+    cycles = 0.0
+    for buffer, access in accesses(nest):
+        stride, touched = abs(access.strides[dim]), _touched_bytes(nest, buffer, access)
+        if stride > 1:
+            each += min(width, 2 * stride * registers)
+        slowness = _slowness(nest, tiling, access, buffer.dtype.size) if touched > _CACHED_BYTES else 1
+        cycles += slowness * touched / _BYTES_PER_CYCLE
+    rows = nest.size // extent
+    return cycles + rows * (-(-extent // width) * each + (8 if dim in nest.reduced else 2))
+
+
+def tasks_for(nest: Nest, tiling: Tiling, target: Target, extra_cycles: float = 0) -> list[Task]:
+    """One task, or where a reduced dimension is tiled, one for partial results and those that combine them."""
+    cycles = estimate(nest, tiling, target) + extra_cycles
+    loops = TiledLoops(nest, tiling)
+    parts = math.prod(tiles for (dim, _), tiles in zip(tiling.grid, loops.tile_counts) if dim in nest.reduced)
+    if parts == 1:
+        return [loops.task(cycles)]
+    stores = [store for store in nest.stores if not store.reduction]
+    size = nest.reductions[0].buffer.size
+    extents, along, into = ([parts, size], (size, 1), (0, 1)) if size > 1 else ([parts], (1,), (0,))
+    combined = []
+    for store in nest.reductions:
+        partials = Buffer(store.buffer.dtype, parts * size)
+        stores.append(store._replace(buffer=partials, access=Access(0, (*store.access.strides, size))))
+        term = Term(nodes.MEMORY, partials.dtype, access=Access(0, along), buffer=partials)
+        combined.append(Store(term, store.buffer, Access(0, into), store.reduction))
+    first = Nest(nest.extents, nest.terms, stores, nest.in_place)
+    second = Nest(extents, [store.term for store in combined], combined)
+    return [TiledLoops(first, tiling).task(cycles), _combine(second, target)]
+
+
+def _combine(nest: Nest, target: Target) -> Task:
+    dim = len(nest.extents) - 1
+    width = vector_width(nest, dim, target)
+    grid = [(1, round_up(BLOCK // nest.extents[0] + 1, width))] if dim else []
+    return TiledLoops(nest, Tiling(grid, [1, 0] if dim else [0], dim, width)).task(nest.size * len(nest.stores) / 4)
+
+
+def cover(dims: list[int], elements: int) -> tuple[list[tuple[int, int]], list[int]]:
+    """A grid and loops over `dims`, outside `elements` that are already in the block."""
+    if not dims:
+        return [], []
+    *outer, inner = dims
+    grid = [(dim, 1) for dim in outer]
+    if elements >= 256 and outer:
+        return [*grid, (inner, 1)], []
+    return [*grid, (inner, max(1, BLOCK // elements))], [inner]

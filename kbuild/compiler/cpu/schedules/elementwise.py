@@ -1,0 +1,28 @@
+"""Goes through memory in order, with vectors along the last dimension. Fits nests that reduce nothing."""
+
+from kbuild.compiler.cpu.emit_loops import Tiling
+from kbuild.compiler.cpu.frame import Task
+from kbuild.compiler.cpu.schedules.common import BLOCK, cover, round_up, streamed_stores, tasks_for, vector_width
+from kbuild.compiler.cpu.target import Target
+from kbuild.compiler.ir.nest import Nest, Stage, Store
+
+
+def schedule(stage: Stage, target: Target) -> list[Task] | None:
+    if not isinstance(stage, Nest) or stage.reduced:
+        return None
+    *outer, last = stage.kept
+    width, row = vector_width(stage, last, target), stage.extents[last]
+    grid, loops = cover(outer, row)
+    if not outer or (row > 4 * BLOCK and stage.size < 64 * row):
+        grid, loops = [*((dim, 1) for dim in outer), (last, round_up(BLOCK if outer else BLOCK // 8, width))], []
+    streamed = streamed_stores(stage, width, target)
+    aligned = None if streamed else _worth_aligning(stage, width, target)
+    return tasks_for(stage, Tiling(grid, [*loops, last], last, width, aligned, streamed), target)
+
+
+def _worth_aligning(nest: Nest, width: int, target: Target) -> Store | None:
+    """MindSpore's tensors start 16 bytes into a cache line. Aligning costs each row one more vector."""
+    last = nest.kept[-1]
+    store = max(nest.stores, key=lambda store: store.buffer.dtype.size)
+    straddles = min(target.vector_bytes, width * store.buffer.dtype.size) > 16 and store.access.strides[last] == 1
+    return store if straddles and nest.extents[last] >= max(256, 8 * width) and nest.weight(last) <= 24 else None

@@ -1,0 +1,28 @@
+"""Sums each row in vector registers and folds them at its end. Fits nests whose last dimension is reduced."""
+
+import math
+
+from kbuild.compiler.cpu.emit_loops import Tiling
+from kbuild.compiler.cpu.frame import Task
+from kbuild.compiler.cpu.schedules.common import BLOCK, cover, round_up, streamed_stores, tasks_for, vector_width
+from kbuild.compiler.cpu.target import Target
+from kbuild.compiler.ir.nest import Nest, Stage
+
+_FEW_RESULTS = 16
+
+
+def schedule(stage: Stage, target: Target) -> list[Task] | None:
+    if not isinstance(stage, Nest) or len(stage.extents) - 1 not in stage.reduced:
+        return None
+    last = stage.reduced[-1]
+    width = vector_width(stage, last, target)
+    length = math.prod(stage.extents[dim] for dim in stage.reduced)
+    grid, loops = cover(stage.kept, length)
+    if stage.size < _FEW_RESULTS * length and length > 8 * BLOCK:
+        # Too few results to share out: split the longest dimension, the same way for any number of threads.
+        longest = max(stage.reduced, key=stage.extents.__getitem__)
+        tile = -(-stage.extents[longest] // min(256, length // (2 * BLOCK)))
+        tile = round_up(tile, width) if longest == last else tile
+        grid, loops = sorted([*((dim, 1) for dim in stage.kept), (longest, tile)]), []
+    streamed = streamed_stores(stage, width, target) if stage.reduced[0] >= len(stage.kept) else []
+    return tasks_for(stage, Tiling(grid, [*loops, *stage.reduced], last, width, None, streamed), target)

@@ -1,0 +1,61 @@
+"""Adds rows into the rows that indices name. Each block owns some rows of the result, so sums keep their order."""
+
+from collections.abc import Callable
+
+from kbuild.compiler.cpu.frame import Frame, Task
+from kbuild.compiler.cpu.target import Target
+from kbuild.compiler.ir.nest import Routine, Stage
+from kbuild.compiler.ir.nodes import Scatter
+from kbuild.compiler.llvm import conversions
+from kbuild.compiler.llvm.builder import Value
+from kbuild.compiler.llvm.index_math import Index, count, plus, times
+from kbuild.description.dtypes import INT64
+
+_WIDE_ROW = 32  # every thread reads every index, which pays only when rows are this wide
+
+
+def schedule(stage: Stage, target: Target) -> list[Task] | None:
+    if not isinstance(stage, Routine) or not isinstance(stage.detail, Scatter):
+        return None
+    rows, width, updates = stage.detail
+    element, index_type = conversions.stored_element(stage.result.dtype), stage.operands[1].dtype
+    lanes = target.vector_bytes // stage.result.dtype.size
+    rows_in_block = 1 if width >= _WIDE_ROW else rows
+
+    def emit(frame: Frame, first: Index, stop: Index) -> None:
+        code = frame.code
+        base, indices, added, result = map(frame.pointer, (*stage.operands, stage.result))
+        low, high = times(first, rows_in_block), times(stop, rows_in_block)
+
+        def along_row(move: Callable[[Index, int], None]) -> None:
+            if width >= lanes:
+                count(code, 0, width - width % lanes, lanes, lambda column, _: move(column, lanes))
+            done = width - width % lanes
+            while done < width:  # in powers of two, since an update cannot be repeated
+                piece = 1 << (width - done).bit_length() - 1
+                move(done, piece)
+                done += piece
+
+        def at(pointer: Value, row: Index, column: Index) -> Value:
+            return code.offset(pointer, plus(times(row, width), column), element)
+
+        def copy(row: Index, _: list[Value]) -> None:
+            along_row(lambda c, n: code.store(at(result, row, c), code.load(at(base, row, c), element, n)))
+
+        def update(position: Index, _: list[Value]) -> None:
+            stored = conversions.stored_element(index_type)
+            row = conversions.cast(code.load(code.offset(indices, position, stored), stored), index_type, INT64)
+
+            def add(column: Index, used: int) -> None:
+                place = at(result, row, column)
+                code.store(
+                    place, code.load(place, element, used) + code.load(at(added, position, column), element, used)
+                )
+
+            code.only_if((row >= low) & (row < high), lambda: along_row(add))
+
+        count(code, low, high, 1, copy)
+        count(code, 0, updates, 1, update)
+
+    cycles = (rows + updates) * (2 + width / 2)
+    return [Task(emit, rows // rows_in_block, cycles, [*stage.operands, stage.result])]

@@ -1,0 +1,30 @@
+"""Reads in memory order and keeps the totals in the cache. Fits nests that reduce a dimension outside a kept one."""
+
+from kbuild.compiler.cpu.emit_loops import LONGEST_FLOAT_CHAIN, Tiling
+from kbuild.compiler.cpu.frame import Task
+from kbuild.compiler.cpu.schedules.common import BLOCK, accesses, round_up, streamed_stores, tasks_for, vector_width
+from kbuild.compiler.cpu.target import Target
+from kbuild.compiler.ir.nest import Nest, Stage
+
+_STREAMS = 8  # one alone gets about half of a core's bandwidth
+
+
+def schedule(stage: Stage, target: Target) -> list[Task] | None:
+    if not isinstance(stage, Nest) or not stage.reduced or not stage.kept or stage.reduced[0] > stage.kept[-1]:
+        return None
+    (outermost, *inner), (*outer, column), last = stage.reduced, stage.kept, len(stage.extents) - 1
+    width, rows = vector_width(stage, last, target), stage.extents[outermost]
+    slabs = -(-rows // LONGEST_FLOAT_CHAIN)
+    per_column = stage.size // rows // stage.reductions[0].buffer.size
+    columns = max(1, BLOCK // 2 // per_column)
+    grid = sorted([*((dim, 1) for dim in outer), (outermost, -(-rows // slabs))])
+    grid.append((column, round_up(columns, width) if column == last else columns))
+    streamed = streamed_stores(stage, width, target)
+    moving = sum(access.strides[outermost] != 0 and access.strides[last] != 0 for _, access in accesses(stage))
+    together = 1 if streamed else min(rows, max(1, _STREAMS // max(1, moving)))
+    vector = last if last in inner else column
+    tiling = Tiling(grid, [outermost, column, *inner], vector, width, None, streamed, together)
+    # Each total goes through memory, and a short run of them waits for the stores of the row before.
+    updates = stage.size / per_column / together
+    runs, each = updates / stage.extents[column], 1 if last in inner else 1 / 8
+    return tasks_for(stage, tiling, target, updates * each * len(stage.reductions) + 40 * runs)

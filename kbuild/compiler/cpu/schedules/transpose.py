@@ -1,0 +1,100 @@
+"""Square tiles, so that both sides use whole cache lines, turned over in registers where the body is light.
+
+Fits nests that read across what they write.
+"""
+
+import functools
+
+from kbuild.compiler.cpu.emit_loops import Step, TiledLoops, Tiling
+from kbuild.compiler.cpu.frame import Task
+from kbuild.compiler.cpu.schedules.common import estimate, round_up, tasks_for
+from kbuild.compiler.cpu.target import Target
+from kbuild.compiler.ir import nodes
+from kbuild.compiler.ir.nest import Nest, Stage, Term
+from kbuild.compiler.llvm import conversions
+from kbuild.compiler.llvm.builder import Value
+from kbuild.compiler.llvm.index_math import Index, count, least, plus
+
+_TILE = 32
+_LANE_BYTES = 16  # shuffles are cheap only within this much of a register
+_MOST_WEIGHT = 64  # of all the copies of the body
+
+
+def schedule(stage: Stage, target: Target) -> list[Task] | None:
+    if not isinstance(stage, Nest) or stage.reduced:
+        return None
+    *outer, last = stage.kept
+    crossing = [term for term in stage.loads if abs(term.access.strides[last]) > 1]
+    across = next((dim for term in crossing for dim in outer if abs(term.access.strides[dim]) == 1), None)
+    if across is None:
+        return None
+    width = target.vector_bytes // stage.element_size
+    grid = [(dim, 1) for dim in outer if dim != across] + [(across, _TILE), (last, round_up(_TILE, width))]
+    tiling = Tiling(grid, [across, last], last, width)
+
+    turned = [term for term in crossing if term.kind == nodes.MEMORY and term.access.strides[across] == 1]
+    turned = [term for term in turned if term.dtype.size == turned[0].dtype.size]
+    side = _LANE_BYTES // turned[0].dtype.size if turned else 0
+    whole_squares = 1 < side <= min(width, stage.extents[across]) and stage.extents[last] >= width
+    if not whole_squares or stage.in_place or side * stage.weight(last) > _MOST_WEIGHT or stage.size < 256:
+        return tasks_for(stage, tiling, target)
+    saved = len(turned) * stage.size * 0.6
+    return [_Squares(stage, tiling, turned, side).task(estimate(stage, tiling, target) - saved)]
+
+
+class _Squares(TiledLoops):
+    """Takes `side` rows at a time."""
+
+    unrolls = False
+
+    def __init__(self, nest: Nest, tiling: Tiling, turned: list[Term], side: int) -> None:
+        super().__init__(nest, tiling)
+        self._turned, self._side, self._across = turned, side, tiling.loops[0]
+        self._top: Index = 0
+
+    def loop(self, dim: int, step: Step, carried: list[Value]) -> list[Value]:
+        if dim != self._across:
+            return super().loop(dim, step, carried)
+
+        def rows(top: Index, _: list[Value]) -> None:
+            extent = self.nest.extents[dim]
+            self._top = least(top, extent - self._side) if extent % self._side else top
+            step([])
+
+        return count(self.code, self.spans[dim].start, self.spans[dim].stop, self._side, rows)
+
+    def point(self, totals: list[Value]) -> list[Value]:
+        evaluator = self.evaluator
+        squares = evaluator.at({self._across: self._top}, lambda: [self._load_turned(term) for term in self._turned])
+
+        def one_row(row: int) -> None:
+            for term, rows in zip(self._turned, squares):
+                evaluator.provide(term, conversions.from_stored(rows[row], term.dtype))
+            TiledLoops.point(self, [])
+
+        for row in range(self._side):
+            evaluator.at({self._across: plus(self._top, row)}, functools.partial(one_row, row))
+        return []
+
+    def _load_turned(self, term: Term) -> list[Value]:
+        """Each register gets pieces of a column side by side, and rounds of interleaving turn every square over."""
+        assert term.buffer
+        code, side, width = self.code, self._side, self.tiling.width
+        element, stride = conversions.stored_element(term.dtype), term.access.strides[self.tiling.vector]
+        corner = self.evaluator.address(term.buffer, term.access)
+        registers = []
+        for first in range(side):
+            pieces = [
+                code.load(code.offset(corner, n * stride, element), element, side) for n in range(first, width, side)
+            ]
+            while len(pieces) > 1:
+                pieces = [low.shuffle(range(2 * low.lanes), high) for low, high in zip(pieces[::2], pieces[1::2])]
+            registers.append(pieces[0])
+        half = side // 2
+        masks = [
+            [square + start + lane // 2 + lane % 2 * width for square in range(0, width, side) for lane in range(side)]
+            for start in (0, half)
+        ]
+        for _ in range(side.bit_length() - 1):
+            registers = [a.shuffle(mask, b) for a, b in zip(registers[:half], registers[half:]) for mask in masks]
+        return registers

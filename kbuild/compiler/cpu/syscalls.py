@@ -1,0 +1,32 @@
+"""Memory straight from the kernel, for calling conventions that give a kernel no `malloc`."""
+
+from kbuild.compiler.llvm.builder import Code, Value
+
+# long call(a, b, c, d, e, f, number), in machine code because llvmlite can assemble only for the host.
+_SYSTEM_CALL = {
+    "x86_64": bytes.fromhex("4989ca 488b442408 0f05 c3"),  # mov r10, rcx; mov rax, [rsp + 8]; syscall; ret
+    "aarch64": bytes.fromhex("e80306aa 010000d4 c0035fd6"),  # mov x8, x6; svc 0; ret
+}
+_MMAP_AND_MUNMAP = {"x86_64": (9, 11), "aarch64": (222, 215)}
+_READ_WRITE, _PRIVATE_ANONYMOUS = 3, 0x22
+
+
+def _system_call(code: Code, which: int, *arguments: Value | int) -> Value:
+    numbered = [*arguments, *[0] * (6 - len(arguments)), _MMAP_AND_MUNMAP[code.target.arch][which]]
+    routine = code.table(list(_SYSTEM_CALL[code.target.arch]), "i8")  # constants are linked among the code
+    return code.invoke(routine.name, [x if isinstance(x, Value) else code.constant(x, "i64") for x in numbered], "i64")
+
+
+def map_pages(size: Value) -> Value:
+    """Null if there is no memory."""
+    address = _system_call(size.code, 0, 0, size, _READ_WRITE, _PRIVATE_ANONYMOUS, -1)
+    return (address < 0).select(0, address).convert("inttoptr", "ptr")
+
+
+def unmap_pages(pointer: Value, size: Value) -> None:
+    _system_call(size.code, 1, pointer, size)
+
+
+def stop_if_null(pointer: Value) -> None:
+    """A kernel cannot report a failure, and to return would pass garbage on as a result."""
+    pointer.code.only_if(pointer.code.emit(f"icmp eq {pointer}, null", "i1"), pointer.code.trap)

@@ -1,0 +1,1 @@
+"""The values that the compiler's steps hand to one another."""

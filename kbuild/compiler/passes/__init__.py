@@ -1,0 +1,1 @@
+"""The steps between a graph and a plan. They serve every target."""

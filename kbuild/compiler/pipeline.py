@@ -1,0 +1,60 @@
+"""The stages of a compile, from a graph to the files of a kernel."""
+
+import hashlib
+import json
+from collections.abc import Callable
+
+from kbuild.compiler.cpu import elf
+from kbuild.compiler.cpu.emit_module import write_program
+from kbuild.compiler.cpu.entry_points import static_image
+from kbuild.compiler.cpu.link import link
+from kbuild.compiler.cpu.target import Target
+from kbuild.compiler.dump import describe_graph, describe_stages
+from kbuild.compiler.llvm import codegen
+from kbuild.compiler.passes.fusion import fuse
+from kbuild.compiler.passes.lower import lower
+from kbuild.description import Graph
+
+Dump = Callable[[str, bytes], None]
+
+
+def compile_graph(
+    name: str, graph: Graph, target: Target, schedule: str | None = None, dump: Dump | None = None
+) -> dict[str, bytes]:
+    """The `.o`, `.so` and `.json`. `schedule` is used for every stage that it fits."""
+    levels = fuse(lower(graph))
+    program = write_program(levels, target, schedule)
+    if dump:
+        _dump_stages(dump, graph, program.ir, target)
+        dump("2-stages.txt", describe_stages(levels).encode())
+    image = static_image(name, program, target)
+    return _files(name, image, target, blockDim=program.block_dim, schedules=program.schedules)
+
+
+def compile_dynamic(name: str, graph: Graph, target: Target, dump: Dump | None = None) -> dict[str, bytes]:
+    from kbuild.compiler.dynamic import ENTRY, write_dynamic
+
+    ir = write_dynamic(graph, target)
+    if dump:
+        _dump_stages(dump, graph, ir, target)
+    linked = link(codegen.object_code(ir, target))
+    image = elf.Image(target.arch, linked.code, {name: linked.functions[ENTRY]})
+    return _files(name, image, target, blockDim=1, schedules=["dynamic"])
+
+
+def _dump_stages(dump: Dump, graph: Graph, ir: str, target: Target) -> None:
+    dump("1-graph.txt", describe_graph(graph).encode())
+    dump("3-kernel.ll", ir.encode())
+    dump("4-kernel.s", codegen.assembly(ir, target).encode())
+
+
+def _files(name: str, image: elf.Image, target: Target, **facts: object) -> dict[str, bytes]:
+    relocatable, shared = elf.object_file(image), elf.shared_library(image)
+    metadata = {
+        "kernelName": f"{name}_kernel",  # the framework cuts this ending off to find the library
+        "sha256": hashlib.sha256(shared).hexdigest(),
+        "objSha256": hashlib.sha256(relocatable).hexdigest(),
+        **facts,
+        "target": {"arch": target.arch, "cpu": target.cpu, "features": target.features},
+    }
+    return {".o": relocatable, ".so": shared, ".json": json.dumps(metadata, ensure_ascii=False).encode() + b"\n"}
