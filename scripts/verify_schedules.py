@@ -10,9 +10,10 @@ from kbuild.compiler.cpu import target
 from kbuild.compiler.cpu.schedules import NAMES
 from kbuild.compiler.pipeline import compile_graph
 from kbuild.description import parse
-from kbuild.reference import BY_THE_GRAPH, MEMORY_LIMIT, Kernel, run, sample_inputs
-from kbuild.reference.comparison import compare, expect
-from kbuild.reference.verification import memory_needed
+from kbuild.runtime.loader import Kernel
+from kbuild.verify import BY_THE_GRAPH, MEMORY_LIMIT, run, sample_inputs
+from kbuild.verify.compare import compare, expect
+from kbuild.verify.trials import memory_needed
 
 
 def outcomes(path):

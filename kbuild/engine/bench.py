@@ -36,7 +36,7 @@ def measure(paths: Sequence[str], backends: Sequence[str], settings: Settings, t
             with Engine(alone) as engine:
                 results.append(engine.build(Request(paths, folder)).kernels)
         # Once, ahead of every fork below, and after the engines' own: NumPy starts threads.
-        importlib.import_module("kbuild.reference.timing")
+        importlib.import_module("kbuild.verify.timing")
         for kernels in zip(*results):
             name, source = kernels[0].name, kernels[0].source
             errors = {backend: fault for backend, kernel in zip(backends, kernels) if (fault := _fault(kernel))}
@@ -54,7 +54,7 @@ def _fault(kernel: KernelResult) -> str | None:
 
 
 def _time(untimed: Measurement, libraries: dict[str, Path], threads: int) -> Measurement:
-    from kbuild.reference.timing import time_kernels
+    from kbuild.verify.timing import time_kernels
 
     description = parse(sources.contents(untimed.source))
     if description.dynamic:

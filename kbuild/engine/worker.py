@@ -48,7 +48,7 @@ class Workshop:
                     self.registry[task.backend].prepare()
                 else:
                     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # a forking process must have no threads
-                    importlib.import_module("kbuild.reference")
+                    importlib.import_module("kbuild.verify")
             except (OptionError, SettingsError) as error:
                 self.faults[task.kind] = str(error)
             except Exception as error:
@@ -189,7 +189,7 @@ def _dump(folder: str, name: str, data: bytes) -> None:
 def _time(task: Task, description: Description) -> Outcome:
     if description.graph is None or description.dynamic:
         return Outcome("refused", "only a static graph can be timed")
-    from kbuild.reference.timing import time_kernels
+    from kbuild.verify.timing import time_kernels
 
     timings = time_kernels(description, list((task.files or {}).values()), len(os.sched_getaffinity(0)))
     return Outcome("built", files={".json": json.dumps(timings.seconds).encode()})
@@ -198,7 +198,7 @@ def _time(task: Task, description: Description) -> Outcome:
 def _verify(task: Task, description: Description) -> Outcome:
     if not task.retarget and description.process != "cpu":
         return Outcome("not verified", f"a kernel for {description.process} cannot run here")
-    from kbuild.reference import verify
+    from kbuild.verify import verify
 
     verdict = verify(description, task.files or {})
     return Outcome(verdict.status, verdict.reason)

@@ -101,7 +101,7 @@ def _warm(settings: Settings) -> None:
     native.prepare()
     native.compile(Job(parse(sample_description("cpu"))))
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # a process that forks must have no threads
-    for module in (*_LOADED_LATE, *["kbuild.reference"] * settings.verify):
+    for module in (*_LOADED_LATE, *["kbuild.verify"] * settings.verify):
         importlib.import_module(module)
     gc.freeze()
 

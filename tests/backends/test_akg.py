@@ -16,7 +16,7 @@ import pytest
 from kbuild.backends.akg import AkgBackend
 from kbuild.backends.base import CompileError, Job, OptionError
 from kbuild.description import parse
-from kbuild.reference import verify
+from kbuild.verify import verify
 from tests.support.building import wait_for
 from tests.support.describe import Sketch
 from tests.support.vendor import CANN, run_mindspore_compiler, scaled_sum, use_cann

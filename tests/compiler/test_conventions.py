@@ -10,8 +10,9 @@ import pytest
 from kbuild.backends.base import Job
 from kbuild.backends.native import NativeBackend
 from kbuild.compiler.cpu import target
-from kbuild.reference import BY_THE_GRAPH, Results, numpy_type, sample_inputs
-from kbuild.reference.comparison import compare, expect
+from kbuild.reference import Results, numpy_type
+from kbuild.verify import BY_THE_GRAPH, sample_inputs
+from kbuild.verify.compare import compare, expect
 from tests.support.arm import arm_program, can_emulate
 from tests.support.describe import Sketch
 from tests.support.native import HOST, files_of

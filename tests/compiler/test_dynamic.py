@@ -11,7 +11,8 @@ from kbuild.compiler.dynamic import write_dynamic
 from kbuild.compiler.passes.plan_memory import ALIGNMENT
 from kbuild.description import DescriptionError, parse
 from kbuild.description.specialise import specialise
-from kbuild.reference import Kernel, check, run, sample_inputs, verify
+from kbuild.runtime.loader import Kernel
+from kbuild.verify import check, run, sample_inputs, verify
 from tests.support.describe import Sketch
 from tests.support.native import HOST
 from tests.support.random_graphs import random_dynamic_pair

@@ -5,7 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from kbuild.reference import Kernel, run
+from kbuild.runtime.loader import Kernel
+from kbuild.verify import run
 from tests.support.describe import Sketch
 from tests.support.native import HOST, files_of, results_of, runnable
 

@@ -9,7 +9,9 @@ import pytest
 
 from kbuild.description.dtypes import DTYPES, FLOATS, INTEGERS
 from kbuild.description.graph import COMPARISONS
-from kbuild.reference import Kernel, Runtime, numpy_type
+from kbuild.reference import numpy_type
+from kbuild.runtime.loader import Kernel
+from kbuild.verify import Runtime
 from tests.support.describe import Sketch
 from tests.support.native import HOST, assert_right, files_of, results_of, runnable
 

@@ -4,7 +4,7 @@ import pytest
 
 from kbuild.backends.akg import AkgBackend
 from kbuild.backends.base import Job
-from kbuild.reference import verify
+from kbuild.verify import verify
 from tests.support.describe import Sketch
 
 

@@ -10,10 +10,10 @@ from kbuild.description.dtypes import DTYPES
 from kbuild.description.graph import ARITHMETIC, FLOAT_TESTS, ROUNDING, TRANSCENDENTAL
 from kbuild.description.rules import RULES
 from kbuild.description.schema import first_violation
-from kbuild.reference import sample_inputs
 from kbuild.reference.arrays import carrier_type
 from kbuild.reference.evaluation import compute, walk
 from kbuild.reference.structured import MOVES
+from kbuild.verify import sample_inputs
 from tests.description.cases import CASES
 from tests.support.single_ops import described
 

@@ -4,7 +4,8 @@ import pytest
 
 from kbuild.compiler.cpu import target
 from kbuild.compiler.pipeline import compile_graph
-from kbuild.reference import Kernel, check, run, sample_inputs
+from kbuild.runtime.loader import Kernel
+from kbuild.verify import check, run, sample_inputs
 
 HOST = target.host()
 

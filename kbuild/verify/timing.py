@@ -10,9 +10,9 @@ import numpy as np
 from kbuild.description import Description
 from kbuild.reference.arrays import Array
 from kbuild.reference.evaluation import results_of
-from kbuild.reference.harness import Harness
-from kbuild.reference.kernel import Kernel
-from kbuild.reference.samples import sample_inputs
+from kbuild.runtime.loader import Kernel
+from kbuild.verify.harness import Harness
+from kbuild.verify.inputs import sample_inputs
 
 _TURN_SECONDS = 0.001  # a turn repeats a kernel for at least this long
 _TURNS = 10

@@ -7,13 +7,14 @@ from typing import Any, Literal, NamedTuple
 
 from kbuild.description import Description, Graph
 from kbuild.reference.arrays import Array, carrier_type
-from kbuild.reference.bounds import BY_THE_GRAPH, REARRANGED, Tolerance
-from kbuild.reference.comparison import Finding, compare, expect
 from kbuild.reference.evaluation import last_uses
-from kbuild.reference.kernel import ContractError, Kernel, run
-from kbuild.reference.samples import sample_inputs
-from kbuild.reference.sizes import sample_graphs
-from kbuild.reference.structured_bounds import term_count
+from kbuild.runtime.loader import ContractError, Kernel
+from kbuild.verify.checked_call import run
+from kbuild.verify.compare import Finding, compare, expect
+from kbuild.verify.inputs import sample_inputs
+from kbuild.verify.intervals.bounds import BY_THE_GRAPH, REARRANGED, Tolerance
+from kbuild.verify.intervals.structured import term_count
+from kbuild.verify.shapes import sample_graphs
 
 MEMORY_LIMIT = 8 << 30
 _SMALL_BYTES = 32 << 20  # below this, a second trial costs next to nothing

@@ -8,9 +8,9 @@ import numpy as np
 from kbuild.description import Op
 from kbuild.description.dtypes import FLOAT64
 from kbuild.reference.arrays import Array, carried
-from kbuild.reference.bounds import Bounds, Tolerance, any_of, exactly, settled, widened
 from kbuild.reference.evaluation import compute
 from kbuild.reference.structured import EXTREMES, MOVES, STRUCTURED, SUMS
+from kbuild.verify.intervals.bounds import Bounds, Tolerance, any_of, exactly, settled, widened
 
 _INDEXED = ("Gather", "ScatterAdd")  # their second operand holds positions
 _ADDING = {"ReduceMax": "ReduceSum", "ReduceMin": "ReduceSum", "ReduceProd": "ReduceSum", "CumProd": "CumSum"}

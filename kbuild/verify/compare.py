@@ -7,11 +7,11 @@ import numpy as np
 
 from kbuild.description import Graph, Op, Tensor
 from kbuild.reference.arrays import Array, carried
-from kbuild.reference.bounds import Bounds, Tolerance, exactly
-from kbuild.reference.elementwise_bounds import bound_elementwise
 from kbuild.reference.evaluation import Results, Value, walk
 from kbuild.reference.structured import STRUCTURED
-from kbuild.reference.structured_bounds import bound_structured
+from kbuild.verify.intervals.bounds import Bounds, Tolerance, exactly
+from kbuild.verify.intervals.elementwise import bound_elementwise
+from kbuild.verify.intervals.structured import bound_structured
 
 
 class Finding(NamedTuple):

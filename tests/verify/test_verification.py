@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from kbuild.reference import verify
+from kbuild.verify import verify
 from tests.support.c_kernels import c_kernel
 from tests.support.describe import Sketch
 
@@ -62,7 +62,7 @@ def test_a_wrong_kernel_is_caught(tmp_path, body, reason):
     ],
 )
 def test_an_overrun_or_a_guess_at_alignment_kills_the_process(tmp_path, stray):
-    program = "import pickle, sys, kbuild.reference as r; r.verify(*pickle.load(sys.stdin.buffer))"
+    program = "import pickle, sys, kbuild.verify as r; r.verify(*pickle.load(sys.stdin.buffer))"
     job = pickle.dumps((scaled(), c_kernel(tmp_path, XY, SCALE + stray)))
     assert subprocess.run([sys.executable, "-c", program], input=job).returncode == -signal.SIGSEGV
 

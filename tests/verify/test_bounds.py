@@ -15,11 +15,12 @@ from kbuild.description.graph import (
     Graph,
     Output,
 )
-from kbuild.reference import BY_THE_GRAPH, numpy_type, sample_inputs
-from kbuild.reference.comparison import compare, expect
+from kbuild.reference import numpy_type
 from kbuild.reference.elementwise import finished, is_approximated, unrounded
 from kbuild.reference.evaluation import Results, compute, walk
-from kbuild.reference.structured_bounds import term_count
+from kbuild.verify import BY_THE_GRAPH, sample_inputs
+from kbuild.verify.compare import compare, expect
+from kbuild.verify.intervals.structured import term_count
 
 SIDE = 12
 UNARY = sorted({"Sqrt", "Abs", "Neg", "Sign", *TRANSCENDENTAL, *ROUNDING} - {"Atan2"})

@@ -11,7 +11,7 @@ from kbuild.compiler.cpu.link import link
 from kbuild.compiler.llvm import codegen
 from kbuild.compiler.llvm.builder import Code, Value
 from kbuild.compiler.llvm.index_math import count
-from kbuild.reference.kernel import Kernel
+from kbuild.runtime.loader import Kernel
 
 _TASK, _DATA, _STARTED, _FINISHED = 0, 1, 2, 16  # words of the shared state; the last has a cache line to itself
 _libc = ctypes.CDLL(None)

@@ -9,8 +9,8 @@ import numpy as np
 from kbuild.description import Op
 from kbuild.description.dtypes import BOOL, FLOAT64
 from kbuild.reference.arrays import Array, carrier_type, numpy_type
-from kbuild.reference.bounds import Bounds, Tolerance, all_finite, any_of, exactly, settled, widened
 from kbuild.reference.elementwise import finished, is_approximated, unrounded
+from kbuild.verify.intervals.bounds import Bounds, Tolerance, all_finite, any_of, exactly, settled, widened
 
 _ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Sqrt"})
 # These never fall when an operand rises.
