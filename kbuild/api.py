@@ -15,7 +15,7 @@ from kbuild.errors import KbuildError, SettingsError
 from kbuild.settings import read_dims
 
 Path = str | os.PathLike[str]
-_START_HELPER = "import sys; sys.path[:] = sys.argv[1:]; from kbuild.engine.helper import main; main()"
+_START_HELPER = "import sys; sys.path[:] = sys.argv[1:]; from kbuild.engine.api_process import main; main()"
 
 
 class Options(TypedDict, total=False):

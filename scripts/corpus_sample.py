@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from kbuild.backends.base import Job
-from kbuild.backends.outside import document_for
+from kbuild.backends.external import document_for
 from kbuild.description import parse
 
 KBUILD = (sys.executable, "-m", "kbuild")

@@ -1,7 +1,13 @@
+import contextlib
+import importlib.util
 import os
+import shutil
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.support.building import Project
+from tests.support.servers import LOOPBACK, Seaweed, aws_environment, free_ports
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -37,3 +43,41 @@ def mindspore_python():
 @pytest.fixture(scope="session", params=MINDSPORE_VARIABLES)
 def any_mindspore_python(request):
     return _python_with(request.param)
+
+
+@pytest.fixture(scope="session")
+def extra():
+    if not all(map(importlib.util.find_spec, ("distributed", "s3fs"))):
+        pytest.skip("needs the extra: pip install '.[cluster]'")
+
+
+@pytest.fixture
+def project(tmp_path):
+    """Until a test names a server, S3 is a loopback port that nothing listens on."""
+    made = Project(tmp_path)
+    made.env = aws_environment(f"http://{LOOPBACK}:{free_ports(1)[0]}", made.env)
+    yield made
+    for process in made.processes():
+        process.kill()
+
+
+@pytest.fixture(scope="session")
+def starting_seaweed(tmp_path_factory):
+    """SeaweedFS idles for 15 s before it takes writes, so it starts with the first test of a file that needs it."""
+    with Seaweed(tmp_path_factory.mktemp("seaweed")) if shutil.which("weed") else contextlib.nullcontext() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def seaweed(extra, starting_seaweed):
+    if not starting_seaweed:
+        pytest.skip("needs SeaweedFS's `weed` on PATH; conda-forge has it as seaweedfs")
+    starting_seaweed.wait_until_ready()
+    return starting_seaweed
+
+
+@pytest.fixture
+def bucket(seaweed, project):
+    """The URL of an empty store."""
+    project.env["AWS_ENDPOINT_URL"] = seaweed.endpoint
+    return f"s3://private/{project.root.name}"

@@ -9,8 +9,8 @@ from kbuild.ascend.step import PRODUCTS, REDUCING, Step
 from kbuild.ascend.tensors import ND, EngineError, Placed
 from kbuild.description import Description
 from kbuild.description.errors import InvalidOpError, UnsupportedOpError
+from kbuild.description.json_reader import read_inputs, read_op, read_outputs
 from kbuild.description.order import in_dependency_order
-from kbuild.description.written import read_inputs, read_op, read_outputs
 
 
 class Inference:

@@ -7,8 +7,8 @@ from kbuild.ascend.search import Row, Table, solutions
 from kbuild.ascend.step import POINTWISE, PRODUCTS, REDUCING, Step
 from kbuild.ascend.tensors import BLOCK, ND, NZ, EngineError, Placed, fills_blocks
 from kbuild.description.graph import Shape
+from kbuild.description.json_reader import constant_elements
 from kbuild.description.rules import RULES
-from kbuild.description.written import constant_elements
 
 MAX_COMBINATIONS = 64  # of types, and of formats: independent parts of a graph multiply them
 _LARGEST_FLOAT16 = 65504

@@ -10,9 +10,9 @@ from kbuild.description import Description
 from kbuild.description.builder import broadcast_shapes, normal_axis
 from kbuild.description.errors import InvalidOpError
 from kbuild.description.graph import ELEMENTWISE, REDUCTIONS, Shape, Tensor
+from kbuild.description.json_reader import WrittenOp
 from kbuild.description.rules import RULES, Call
 from kbuild.description.translate import Translation
-from kbuild.description.written import WrittenOp
 
 PRODUCTS = frozenset({"MatMul", "BatchMatMul"})
 REDUCING = REDUCTIONS | {"ReduceMean", "ReduceAll", "ReduceAny"}

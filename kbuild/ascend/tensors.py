@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from kbuild.description.graph import Shape
-from kbuild.description.written import WrittenTensor
+from kbuild.description.json_reader import WrittenTensor
 
 ND, NZ = "ND", "FRACTAL_NZ"
 BLOCK = 16  # the side of one square of FRACTAL_NZ

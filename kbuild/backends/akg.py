@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kbuild.backends import fingerprint, outside
+from kbuild.backends import external, fingerprint
 from kbuild.backends.base import CompileError, Job, Product
 from kbuild.backends.options import Options
 from kbuild.backends.vendor import installation
@@ -91,7 +91,7 @@ class AkgBackend:
     def compile(self, job: Job) -> Product:
         from kbuild.backends.vendor.client import job_folder
 
-        document = outside.document_for(job)
+        document = external.document_for(job)
         attrs = {key: value for key, value in job.attrs.items() if key != "compile_cache"}
         if isinstance(attrs.get("repository_path"), str):
             attrs["repository_path"] = os.path.abspath(attrs["repository_path"])
@@ -157,7 +157,7 @@ def _names(document: Mapping[str, Any]) -> Iterator[str]:
 
 def _dumped_graph(job: Job, folder: Path) -> dict[str, bytes]:
     """AKG dumps the optimised graph before it schedules, so a build that fails may leave one too."""
-    dumped = outside.files_named(folder, job.description.name).get(".info", b"")
+    dumped = external.files_named(folder, job.description.name).get(".info", b"")
     try:
         json.loads(dumped)
     except ValueError:

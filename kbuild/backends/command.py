@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kbuild.backends import fingerprint, outside
+from kbuild.backends import external, fingerprint
 from kbuild.backends.base import CompileError, Job, Product
 from kbuild.backends.options import Options
 
@@ -49,13 +49,13 @@ class CommandBackend:
         kernel, program = job.description.name, self._command[0]
         with tempfile.TemporaryDirectory(prefix="kbuild-", ignore_cleanup_errors=True) as scratch:
             info, out = Path(scratch, f"{kernel}.info"), Path(scratch, "out")
-            info.write_text(json.dumps(outside.document_for(job)))
+            info.write_text(json.dumps(external.document_for(job)))
             out.mkdir()
             status, log = self._run({"info": str(info), "out": str(out)})
-            files = outside.files_named(out, kernel)
+            files = external.files_named(out, kernel)
         if status:
             raise CompileError(
-                ": ".join(filter(None, (f"{program} {outside.ending(status)}", outside.complaint(log)))), log
+                ": ".join(filter(None, (f"{program} {external.ending(status)}", external.complaint(log)))), log
             )
         if ".json" not in files:
             raise CompileError(f"{program} exited with status 0, but wrote no {kernel}.json into {{out}}", log)

@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 
 from kbuild.cli.options import add_settings, settings_from
-from kbuild.engine.bench import Measurement, measure
+from kbuild.commands.bench import Measurement, measure
 from kbuild.engine.report import show_size
 from kbuild.errors import SettingsError
 

@@ -4,7 +4,7 @@ import json
 from argparse import ArgumentParser, Namespace
 
 from kbuild.cli.options import add_dims, add_settings, dims_from, settings_from
-from kbuild.engine.check import check
+from kbuild.commands.check import check
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Iterator
 
 from kbuild.description import Description
-from kbuild.description.written import WrittenOp, WrittenTensor, read_inputs, read_op, read_outputs
+from kbuild.description.json_reader import WrittenOp, WrittenTensor, read_inputs, read_op, read_outputs
 
 
 def as_lines(description: Description) -> Iterator[str]:

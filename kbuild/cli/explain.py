@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 
 from kbuild.cli import drawing
 from kbuild.cli.options import add_dims, add_settings, dims_from, settings_from
-from kbuild.engine.explain import Explanation, explain
+from kbuild.commands.explain import Explanation, explain
 from kbuild.engine.report import show_size
 
 

@@ -1,7 +1,7 @@
 """Checks the names in a description: each is defined once, and no op depends on itself."""
 
 from kbuild.description.errors import DescriptionError
-from kbuild.description.written import WrittenOp, WrittenTensor
+from kbuild.description.json_reader import WrittenOp, WrittenTensor
 
 _INPUT = -1
 

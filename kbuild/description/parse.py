@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from kbuild.description import canonical
 from kbuild.description.errors import DescriptionError, MalformedError
 from kbuild.description.graph import Graph
+from kbuild.description.json_reader import field, read_inputs, read_op, read_outputs
 from kbuild.description.translate import Translation
-from kbuild.description.written import field, read_inputs, read_op, read_outputs
 
 MAX_BYTES = 128 << 20
 MAX_NESTING = 64

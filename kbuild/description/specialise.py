@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from kbuild.description.errors import DescriptionError
 from kbuild.description.graph import UNKNOWN
+from kbuild.description.json_reader import read_inputs, read_op, read_outputs
 from kbuild.description.parse import Description
 from kbuild.description.translate import Translation
-from kbuild.description.written import read_inputs, read_op, read_outputs
 
 _DYNAMIC_ATTRIBUTES = ("input_is_dynamic_shape", "output_is_dynamic_shape")
 

@@ -7,9 +7,9 @@ from typing import Any
 from kbuild.description.builder import Builder
 from kbuild.description.errors import DescriptionError, InvalidOpError, UnsupportedOpError
 from kbuild.description.graph import UNKNOWN, Graph, Output, Shape, Tensor, same_layout
+from kbuild.description.json_reader import WrittenOp, WrittenTensor, constant_elements, dtype_of
 from kbuild.description.order import in_dependency_order
 from kbuild.description.rules import FOR_UNKNOWN_EXTENTS, RULES, Call
-from kbuild.description.written import WrittenOp, WrittenTensor, constant_elements, dtype_of
 
 # In any other layout, an op's shapes follow the vendor's rules, and a mismatch is no proof of a fault.
 _PLAIN_FORMATS = frozenset({"", "DefaultFormat", "ND", "NCHW", "NHWC", "NCDHW", "NDHWC"})

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kbuild.engine.task import SharedCache
+from kbuild.engine.jobs import SharedCache
 from kbuild.store import entry as entries
 from kbuild.store.cache import Cache
 from kbuild.store.entry import Entry

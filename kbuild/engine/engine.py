@@ -6,11 +6,11 @@ from types import TracebackType
 from typing import Any, Self
 
 from kbuild.backends.registry import Registry
-from kbuild.engine.batch import Batch, OnKernel
+from kbuild.engine.build import Build, OnKernel
 from kbuild.engine.caches import Caches
+from kbuild.engine.jobs import Executor, SharedCache
 from kbuild.engine.report import Report
 from kbuild.engine.request import Request
-from kbuild.engine.task import Executor, SharedCache
 from kbuild.errors import SettingsError
 from kbuild.settings import Settings, as_flag
 from kbuild.store.cache import Cache
@@ -44,7 +44,7 @@ class Engine:
         """`on_kernel` is called as each kernel ends, once its files are in place. Raises `KbuildError`."""
         if not request.output:  # as a shell's unset variable gives
             raise SettingsError("the output folder's name is empty; the working folder is `.`")
-        return Batch(request, self.settings, self.registry, self._caches, self._executor, self._open, on_kernel).run()
+        return Build(request, self.settings, self.registry, self._caches, self._executor, self._open, on_kernel).run()
 
     def rest(self) -> None:
         """Lets the workers go. The next job starts new ones."""
@@ -74,7 +74,7 @@ class Engine:
         if self._cluster and not local:
             return self._cluster
         if self._pool is None:
-            from kbuild.engine.pool import Pool
+            from kbuild.engine.local.pool import Pool
 
             self._pool = Pool(self.registry, self.settings.jobs, self.settings.memory)
         return self._pool

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from kbuild.description import DescriptionError
 from kbuild.engine import sources
-from kbuild.engine.recipes import DIMS_CHANGED, Recipes, Route, canonical_attrs
+from kbuild.engine.cache_keys import DIMS_CHANGED, Recipes, Route, canonical_attrs
 from kbuild.engine.report import KernelResult
 from kbuild.engine.request import Request, Text
 from kbuild.engine.sources import Unreadable
@@ -35,7 +35,7 @@ class Source(NamedTuple):
     data: bytes | None  # None if it is to be read from the file `label`
 
 
-class Kernel(NamedTuple):
+class StaleKernel(NamedTuple):
     """One that is not in place."""
 
     source: Source
@@ -48,14 +48,16 @@ class Kernel(NamedTuple):
         if self.source.data is not None:
             return self.source.data
         data, status = sources.read(self.source.label)
-        if str(files.stamp(status)) != self.source.stamp and sources.glance(data).digest != self.source.digest:
+        if str(files.stamp(status)) != self.source.stamp and sources.read_header(data).digest != self.source.digest:
             raise DescriptionError("", "changed during the build; build it again")
         return data
 
 
 class Plan:
     def __init__(self, request: Request, settings: Settings, recipes: Recipes, folder: Folder) -> None:
-        self.steps: list[Kernel | KernelResult] = []  # a result for each kernel that needs no work, or can get none
+        self.steps: list[
+            StaleKernel | KernelResult
+        ] = []  # a result for each kernel that needs no work, or can get none
         self.amended: list[tuple[Record, Record]] = []  # for kernels in place whose files were moved or touched
         self.warnings: list[str] = []
         self._request, self._settings, self._recipes, self._folder = request, settings, recipes, folder
@@ -107,7 +109,7 @@ class Plan:
         if isinstance(found, str):
             return self._identify_file(found)
         data = sources.contents(found)
-        return Source(found.label, *sources.glance(data), "", "", len(data), data)
+        return Source(found.label, *sources.read_header(data), "", "", len(data), data)
 
     def _identify_file(self, path: str) -> Source:
         recorded_as = self._spell(path)
@@ -121,13 +123,13 @@ class Plan:
             except OSError:
                 pass
         data, status = sources.read(path)
-        glance = sources.glance(data)
-        stamp = "" if glance.dynamic else sources.source_stamp(status)  # what it stands for depends on --dim
+        header = sources.read_header(data)
+        stamp = "" if header.dynamic else sources.source_stamp(status)  # what it stands for depends on --dim
         self._held += len(data)
         if not stat.S_ISREG(status.st_mode):
-            return Source(path, *glance, "", "", len(data), data)
-        held = data if self._held < _HELD_BYTES or glance.dynamic else None
-        return Source(path, *glance, recorded_as, stamp, len(data), held)
+            return Source(path, *header, "", "", len(data), data)
+        held = data if self._held < _HELD_BYTES or header.dynamic else None
+        return Source(path, *header, recorded_as, stamp, len(data), held)
 
     def _spell(self, path: str) -> str:
         """Absolute, but for a file in the output folder, which moves with it."""
@@ -143,7 +145,7 @@ class Plan:
         kept_old = os.path.isfile(f"{self._folder.path}/{name}.json")
         return KernelResult(name, "failed", error=f"{label}: {error}", source=label, kept_old=kept_old)
 
-    def _decide(self, source: Source) -> Kernel | KernelResult:
+    def _decide(self, source: Source) -> StaleKernel | KernelResult:
         name = source.name
         if name in self._rivals:
             return self._failure(source.label, sources.name_clash(name, self._rivals[name]))
@@ -162,18 +164,18 @@ class Plan:
             except DescriptionError as error:
                 error.kernel = name
                 return self._failure(source.label, error)
-            source = source._replace(digest=sources.glance(data).digest, data=data)
+            source = source._replace(digest=sources.read_header(data).digest, data=data)
         route = self._recipes.route(name, source.process, retarget, attrs, dims)
         if self._request.force or self._request.dump:
-            return Kernel(source, route, FORCED, old)
+            return StaleKernel(source, route, FORCED, old)
         if old is None:
-            return Kernel(source, route, NEW, old)
+            return StaleKernel(source, route, NEW, old)
         if reason := self._staleness(source, route, old, recipe):
-            return Kernel(source, route, reason, old)
+            return StaleKernel(source, route, reason, old)
         if not (files_stamp := self._folder.intact_stamp(old)):
-            return Kernel(source, route, "a file is missing or was changed", old)
+            return StaleKernel(source, route, "a file is missing or was changed", old)
         if self._settings.verify and old.state != "verified":
-            return Kernel(source, route, UNVERIFIED, old)
+            return StaleKernel(source, route, UNVERIFIED, old)
         origin = (source.recorded_as, source.stamp) if source.recorded_as else (old.source, old.source_stamp)
         if files_stamp != old.files_stamp or origin != (old.source, old.source_stamp):
             self.amended.append((old, old._replace(source=origin[0], source_stamp=origin[1], files_stamp=files_stamp)))

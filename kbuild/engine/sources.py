@@ -22,7 +22,7 @@ class Unreadable(NamedTuple):
     cause: str
 
 
-class Glance(NamedTuple):
+class DescriptionHeader(NamedTuple):
     name: str
     process: str
     digest: str
@@ -123,7 +123,7 @@ def source_stamp(status: os.stat_result) -> str:
     return str(files.stamp(status)) if stat.S_ISREG(status.st_mode) and files.is_settled(status) else ""
 
 
-def glance(data: bytes) -> Glance:
+def read_header(data: bytes) -> DescriptionHeader:
     """Raises `DescriptionError` for some faults; a worker finds the others."""
     try:
         document = json.loads(data) if len(data) <= MAX_BYTES else {}
@@ -131,16 +131,18 @@ def glance(data: bytes) -> Glance:
         is_plain = name.isprintable() and "/" not in name and 0 < len(name.encode()) <= MAX_NAME_BYTES
         if is_plain and process in ("cpu", "cuda", "aicore"):
             shapes = (tensor["shape"] for group in document["input_desc"] or () for tensor in group)
-            return Glance(name, process, canonical.digest(document), any(min(s, default=0) < 0 for s in shapes))
+            return DescriptionHeader(
+                name, process, canonical.digest(document), any(min(s, default=0) < 0 for s in shapes)
+            )
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         pass
     description = parse(data)
-    return Glance(description.name, description.process, description.digest, description.dynamic)
+    return DescriptionHeader(description.name, description.process, description.digest, description.dynamic)
 
 
 def specialised(data: bytes, dims: Mapping[str, int] | None) -> bytes:
     """The description that is built in this one's place. Raises `DescriptionError`."""
-    if not dims or not glance(data).dynamic:
+    if not dims or not read_header(data).dynamic:
         return data
     from kbuild.description.specialise import specialise
 

@@ -6,7 +6,7 @@ import re
 
 from kbuild import log
 from kbuild.backends.registry import Registry
-from kbuild.engine.recipes import Recipes
+from kbuild.engine.cache_keys import Recipes
 from kbuild.settings import Settings
 from kbuild.store import files
 from kbuild.store.folder import Folder

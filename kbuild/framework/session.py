@@ -24,7 +24,7 @@ _START = "import sys; root = sys.argv.pop(1); root in sys.path or sys.path.inser
 OWN_COMMAND = (sys.executable, "-E", "-P", "-c", _START, _ROOT)
 _LOADED_LATE = (
     "filelock",
-    "kbuild.engine.pool",
+    "kbuild.engine.local.pool",
     "multiprocess.connection",
     "multiprocess.popen_fork",
     "kbuild.framework.inspection",

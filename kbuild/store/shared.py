@@ -1,4 +1,4 @@
-"""The cache that a team shares, as the engine sees it. The transfers happen in a companion process."""
+"""The cache that a team shares, as the engine sees it. The transfers happen in a child process."""
 
 import os
 import re
@@ -6,12 +6,12 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kbuild import companion
+from kbuild import child_process
 from kbuild.errors import SettingsError
 from kbuild.settings import Settings
 
 _REST_SECONDS = 300  # a store that has failed is left alone for this long, so that a server's next batch is not held up
-_SILENT_SECONDS = 60  # the companion reports many times a second while it is waited for
+_SILENT_SECONDS = 60  # the child process reports many times a second while it is waited for
 _BUCKET = re.compile(r"[\w.-]+(/[^?#]*)?")
 
 
@@ -36,7 +36,7 @@ class Reply(NamedTuple):
 
 def connect(settings: Settings, registry: object) -> "SharedStore":
     protocol, path = _locate(str(settings.remote_cache))
-    companion.require("s3fs" if protocol == "s3" else "fsspec")
+    child_process.require("s3fs" if protocol == "s3" else "fsspec")
     place = Place(protocol, path, settings.remote_read_only, settings.remote_anonymous, settings.remote_timeout)
     return SharedStore(place)
 
@@ -63,7 +63,7 @@ class SharedStore:
 
     def __init__(self, place: Place) -> None:
         self._place = place
-        self._companion: companion.Companion | None = None
+        self._child: child_process.ChildProcess | None = None
         self._resting_until = 0.0
         self._has_written = self._has_warned = False
         self._trouble = ""
@@ -77,7 +77,7 @@ class SharedStore:
             self._exchange(("store", key, blob), wait=False)
 
     def flush(self) -> Sequence[str]:
-        if self._companion and self._has_written:
+        if self._child and self._has_written:
             self._exchange(("flush",), wait=True)
         self._has_written = False
         if self._has_warned or not self._trouble:
@@ -87,7 +87,7 @@ class SharedStore:
 
     def close(self) -> None:
         """A later call starts again."""
-        running, self._companion = self._companion, None
+        running, self._child = self._child, None
         if running:
             running.kill()
 
@@ -95,13 +95,13 @@ class SharedStore:
         if time.monotonic() < self._resting_until:
             return {}
         try:
-            if self._companion is None:
-                self._companion = companion.Companion("kbuild.store.transfers")
-                self._companion.send(self._place)
-            self._companion.send(request)
+            if self._child is None:
+                self._child = child_process.ChildProcess("kbuild.store.transfers")
+                self._child.send(self._place)
+            self._child.send(request)
             if not wait:
                 return {}
-            reply = _await_reply(self._companion)
+            reply = _await_reply(self._child)
         except (EOFError, OSError):
             reply = Reply({}, "could not be used: the process that talks to it has ended or is stuck", True)
         except BaseException:  # an interrupt, which may have cut a message in two
@@ -114,7 +114,7 @@ class SharedStore:
         return reply.found
 
 
-def _await_reply(channel: companion.Channel) -> Reply:
+def _await_reply(channel: child_process.Channel) -> Reply:
     heard = time.monotonic()
     while time.monotonic() - heard < _SILENT_SECONDS:
         for message in channel.receive(1):

@@ -1,11 +1,11 @@
-"""The shared cache's companion process: many requests at a time, and a limit on how long a build waits for them."""
+"""The shared cache's child process: many requests at a time, and a limit on how long a build waits for them."""
 
 import asyncio
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from kbuild import companion
+from kbuild import child_process
 from kbuild.store.remotes import AT_ONCE, Remote, explain, open_remote
 from kbuild.store.shared import Place, Reply
 
@@ -19,10 +19,10 @@ _BACKLOG_BYTES = 256 << 20
 
 
 def main() -> None:
-    companion.serve_caller(_serve)
+    child_process.serve_caller(_serve)
 
 
-async def _serve(caller: companion.Stream) -> None:
+async def _serve(caller: child_process.Stream) -> None:
     place = await caller.receive()
     transfers = _Transfers(place, open_remote(place), caller)
     waits = set()  # the caller is read from meanwhile, so that its end is noticed
@@ -36,7 +36,7 @@ async def _serve(caller: companion.Stream) -> None:
 
 
 class _Transfers:
-    def __init__(self, place: Place, remote: Remote, caller: companion.Stream) -> None:
+    def __init__(self, place: Place, remote: Remote, caller: child_process.Stream) -> None:
         self._place, self._remote, self._caller = place, remote, caller
         self._patience = place.patience
         self._trouble = ""

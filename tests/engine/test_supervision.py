@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from kbuild.engine.processes import free_memory
+from kbuild.engine.local.process_tree import free_memory
 from tests.support.building import statuses, wait_for
 
 # A child, a daemon in a session of its own whose parent has gone, and a shell that ignores polite signals.

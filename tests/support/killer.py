@@ -13,7 +13,7 @@ from pathlib import Path
 
 # Loaded once, so that the kills land in the build and not in its start-up.
 import kbuild.cli.build
-import kbuild.engine.pool
+import kbuild.engine.local.pool
 from tests.support.building import assert_whole, description
 
 chance = random.Random(1)

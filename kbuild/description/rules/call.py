@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from kbuild.description.dtypes import DType
 from kbuild.description.errors import InvalidOpError, UnsupportedOpError
 from kbuild.description.graph import Tensor
-from kbuild.description.written import WrittenOp, constant_elements, dtype_of
+from kbuild.description.json_reader import WrittenOp, constant_elements, dtype_of
 
 if TYPE_CHECKING:
     from kbuild.description.translate import Translation

@@ -2,5 +2,5 @@
 
     engine ─ executor ═ client ─ Dask's scheduler ─ outpost (in a Dask worker) ═ foreman ─ pool
 
-Each ═ leads to a companion process, which keeps Dask's threads apart from the processes that fork.
+Each ═ leads to a child process, which keeps Dask's threads apart from the processes that fork.
 """

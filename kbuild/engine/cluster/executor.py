@@ -5,9 +5,9 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from kbuild import companion, log
+from kbuild import child_process, log
 from kbuild.backends.registry import Registry
-from kbuild.engine.task import Outcome, Task
+from kbuild.engine.jobs import Outcome, Task
 from kbuild.errors import KbuildError, SettingsError
 from kbuild.settings import Settings
 
@@ -25,7 +25,7 @@ def connect(settings: Settings, registry: Registry) -> "Cluster":
         raise SettingsError(
             "--cluster must be the address that `dask scheduler` prints, such as tcp://HOST:8786 or tls://HOST:8786"
         )
-    companion.require("distributed")
+    child_process.require("distributed")
     return Cluster(settings._replace(cluster=address, backends=dict(registry.options)))
 
 
@@ -34,7 +34,7 @@ class Cluster:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._client: companion.Companion | None = None
+        self._client: child_process.ChildProcess | None = None
         # The engine's ids start again with each build, and an outcome of the last one may still be on its way.
         self._serials = itertools.count()
         self._ids: dict[int, int] = {}
@@ -85,16 +85,16 @@ class Cluster:
             client.kill()
         self.cancel()
 
-    def _send(self, client: companion.Channel) -> None:
+    def _send(self, client: child_process.Channel) -> None:
         if self._unsent:
             client.send(self._unsent)
             self._unsent = []
 
     @contextlib.contextmanager
-    def _talking(self) -> Iterator[companion.Channel]:
+    def _talking(self) -> Iterator[child_process.Channel]:
         try:
             if self._client is None:
-                self._client = companion.Companion("kbuild.engine.cluster.client")
+                self._client = child_process.ChildProcess("kbuild.engine.cluster.dask_client")
                 self._client.send(self._settings)
             yield self._client
         except BaseException as error:  # an interrupt too, which may have cut a message in two

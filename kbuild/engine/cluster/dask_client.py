@@ -1,26 +1,26 @@
-"""The companion process that is Dask's client."""
+"""The child process that is Dask's client."""
 
 import asyncio
 from typing import NoReturn
 
 import distributed
 
-from kbuild import companion
+from kbuild import child_process
 from kbuild.backends.registry import Registry
-from kbuild.engine.cluster.crew import Crew
-from kbuild.engine.cluster.orders import Order, surroundings
-from kbuild.engine.task import Task
+from kbuild.engine.cluster.batch_scheduler import BatchScheduler
+from kbuild.engine.cluster.messages import BackendSpec, host_identity
+from kbuild.engine.jobs import Task
 from kbuild.settings import Settings
 
-_ROLL_CALL_SECONDS = 0.5
+_WORKER_POLL_SECONDS = 0.5
 _BUSY_FACTOR = 6  # a scheduler that has answered once may be this much slower later
 
 
 def main() -> None:
-    companion.serve_caller(_serve)
+    child_process.serve_caller(_serve)
 
 
-async def _serve(engine: companion.Stream) -> None:
+async def _serve(engine: child_process.Stream) -> None:
     """Takes the settings, then lists of tasks. None cancels all before it."""
     requests: asyncio.Queue[list[Task] | None] = asyncio.Queue()
     work = asyncio.create_task(_Client(await engine.receive(), engine, requests).run())
@@ -33,11 +33,11 @@ async def _serve(engine: companion.Stream) -> None:
 
 class _Client:
     def __init__(
-        self, settings: Settings, engine: companion.Stream, requests: asyncio.Queue[list[Task] | None]
+        self, settings: Settings, engine: child_process.Stream, requests: asyncio.Queue[list[Task] | None]
     ) -> None:
         self._settings, self._engine, self._requests = settings, engine, requests
         self._registry = Registry(settings.backends)
-        self._crews: dict[str, Crew] = {}
+        self._schedulers: dict[str, BatchScheduler] = {}
         self._workers: dict[str, int] = {}  # each one's slots, by address
 
     async def run(self) -> None:
@@ -55,9 +55,9 @@ class _Client:
 
     async def _connect(self) -> None:
         await self._dask
-        await self._call_roll()
+        await self._list_workers()
 
-    async def _call_roll(self) -> None:
+    async def _list_workers(self) -> None:
         if self._dask.status != "running":
             raise ConnectionError("the connection was lost")
         workers = await self._dask.nthreads()
@@ -67,31 +67,35 @@ class _Client:
 
     async def _follow_workers(self) -> NoReturn:
         while True:
-            await asyncio.sleep(_ROLL_CALL_SECONDS)
-            await asyncio.wait_for(self._call_roll(), _BUSY_FACTOR * self._settings.cluster_timeout)
-            for crew in self._crews.values():
-                crew.muster(self._workers)
+            await asyncio.sleep(_WORKER_POLL_SECONDS)
+            await asyncio.wait_for(self._list_workers(), _BUSY_FACTOR * self._settings.cluster_timeout)
+            for scheduler in self._schedulers.values():
+                scheduler.update_workers(self._workers)
 
     async def _take_requests(self, group: asyncio.TaskGroup) -> NoReturn:
         while True:
             tasks = await self._requests.get()
             if tasks is None:
-                while self._crews:
-                    self._crews.popitem()[1].dismiss()
+                while self._schedulers:
+                    self._schedulers.popitem()[1].cancel()
             for task in tasks or ():
-                if task.backend not in self._crews:
-                    patience = self._settings.cluster_timeout
-                    self._crews[task.backend] = Crew(self._dask, group, self._order(task), patience, self._engine.send)
-                    self._crews[task.backend].muster(self._workers)
-                self._crews[task.backend].add(task)
-            for crew in self._crews.values():
-                crew.hand_out()
+                if task.backend not in self._schedulers:
+                    timeout = self._settings.cluster_timeout
+                    self._schedulers[task.backend] = BatchScheduler(
+                        self._dask, group, self._spec(task), timeout, self._engine.send
+                    )
+                    self._schedulers[task.backend].update_workers(self._workers)
+                self._schedulers[task.backend].add(task)
+            for scheduler in self._schedulers.values():
+                scheduler.hand_out()
 
-    def _order(self, task: Task) -> Order:
+    def _spec(self, task: Task) -> BackendSpec:
         backend = self._registry[task.backend]
         options = {name: dict(table) for name, table in self._settings.backends.items()}
         host = backend.host() if hasattr(backend, "host") else None
-        return Order(task.backend, options, {**task.identity, **surroundings(backend)}, host, self._settings.memory)
+        return BackendSpec(
+            task.backend, options, {**task.identity, **host_identity(backend)}, host, self._settings.memory
+        )
 
 
 def _cause(error: BaseException) -> str:

@@ -7,8 +7,8 @@ import signal
 import sys
 from typing import Any
 
+from kbuild.child_process import signal_on_hangup
 from kbuild.engine.engine import Engine
-from kbuild.engine.lifeline import signal_on_hangup
 from kbuild.engine.report import Report
 from kbuild.errors import KbuildError
 from kbuild.settings import load_settings

@@ -11,8 +11,8 @@ import time
 from collections import deque
 from typing import Any
 
-from kbuild.engine import processes, worker
-from kbuild.engine.task import Outcome, Task
+from kbuild.engine.jobs import Outcome, Task
+from kbuild.engine.local import process_tree, worker_main
 
 # multiprocess does without dill, which is slow to load and of no use to pipes that carry bytes.
 _without_dill = sys.modules.setdefault("dill", None) is None  # type: ignore[arg-type]
@@ -21,11 +21,11 @@ import multiprocess  # noqa: E402
 if _without_dill:
     del sys.modules["dill"]
 
-HOARD_BYTES = 64 << 20  # a worker that has grown by more is replaced
+MAX_GROWTH_BYTES = 64 << 20  # a worker that has grown by more is replaced
 
 
-class Slot:
-    def __init__(self, lane: int, scratch: str, workshop: worker.Workshop) -> None:
+class WorkerHandle:
+    def __init__(self, lane: int, scratch: str, prepared: worker_main.PreparedBackends) -> None:
         self.lane = lane
         self.tasks: deque[Task] = deque()  # the first is running, and the others wait in the pipe
         self.queued_bytes = 0
@@ -33,14 +33,14 @@ class Slot:
         self.memory = self.peak = 0
         self.unread = False  # it died before it had read its one task
         self.spent = False  # it is to be given no more
-        self.floor = processes.private_memory([os.getpid()])
+        self.floor = process_tree.private_memory([os.getpid()])
         self._folder = tempfile.mkdtemp(dir=scratch)
         self._output = os.open(f"{self._folder}.log", os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
         context = multiprocess.get_context("fork")
         self.connection, theirs = context.Pipe()
         lifeline, self._lifeline = os.pipe()
-        arguments = (theirs, lifeline, self._output, self._folder, workshop)
-        self.process: Any = context.Process(target=worker.serve, args=arguments)
+        arguments = (theirs, lifeline, self._output, self._folder, prepared)
+        self.process: Any = context.Process(target=worker_main.serve, args=arguments)
         try:
             self.process.start()
         finally:
@@ -71,7 +71,7 @@ class Slot:
             self.unread |= len(self.tasks) == 1
             raise
         # A wrong kernel may have written anywhere.
-        self.spent |= growth > HOARD_BYTES or outcome.status == "wrong"
+        self.spent |= growth > MAX_GROWTH_BYTES or outcome.status == "wrong"
         outcome = outcome._replace(memory=max(outcome.memory, self.peak), worker=f"worker {self.lane}")
         self._begin()
         if len(self.tasks) > 1:
@@ -82,7 +82,7 @@ class Slot:
         """The outcome of the running task, which will not answer."""
         seconds = time.monotonic() - self.started
         span = (self.tasks[0].phase, time.time() - seconds, seconds)
-        log = worker.read_output(self._output)
+        log = worker_main.read_output(self._output)
         return Outcome(status, reason, {}, {}, log, seconds, self.peak, [span], f"worker {self.lane}")
 
     def death(self) -> str:
@@ -97,8 +97,8 @@ class Slot:
 
     def kill(self) -> None:
         if self.tasks and self.process.is_alive():
-            processes.kill_tree(self.pid)
-        processes.send(-self.pid, signal.SIGKILL)
+            process_tree.kill_tree(self.pid)
+        process_tree.send(-self.pid, signal.SIGKILL)
         self.process.kill()
 
     def release(self) -> None:

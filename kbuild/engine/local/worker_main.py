@@ -17,9 +17,9 @@ from typing import Any
 
 from kbuild.backends.base import CompileError, Job, OptionError
 from kbuild.backends.registry import Registry
+from kbuild.child_process import signal_on_hangup
 from kbuild.description import Description, DescriptionError, parse
-from kbuild.engine.lifeline import signal_on_hangup
-from kbuild.engine.task import Outcome, Span, Task
+from kbuild.engine.jobs import Outcome, Span, Task
 from kbuild.errors import SettingsError
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -30,7 +30,7 @@ def open_descriptors() -> set[int]:
     return {descriptor for descriptor in listed if os.path.lexists(f"/proc/self/fd/{descriptor}")}
 
 
-class Workshop:
+class PreparedBackends:
     """The backends, each prepared once. What is prepared before a fork is ready in the worker."""
 
     def __init__(self, registry: Registry) -> None:
@@ -59,9 +59,9 @@ class Workshop:
         return self.faults.get(task.kind)
 
 
-def serve(connection: Any, lifeline: int, output: int, scratch: str, workshop: Workshop) -> None:
+def serve(connection: Any, lifeline: int, output: int, scratch: str, prepared: PreparedBackends) -> None:
     """Answers each pickled task with its outcome, and with how far this process has grown."""
-    _detach({connection.fileno(), lifeline, *workshop.descriptors}, output, scratch)
+    _detach({connection.fileno(), lifeline, *prepared.descriptors}, output, scratch)
     signal_on_hangup(lifeline, -os.getpid(), signal.SIGKILL)
     gc.freeze()
     gauge = _Gauge()
@@ -72,7 +72,7 @@ def serve(connection: Any, lifeline: int, output: int, scratch: str, workshop: W
             return
         started = time.perf_counter()
         clock = _Clock()
-        outcome = _run(task, workshop, clock)
+        outcome = _run(task, prepared, clock)
         seconds, log = time.perf_counter() - started, outcome.log + _take_output()
         own, children = gauge.read()
         outcome = outcome._replace(log=log, seconds=seconds, memory=own + children, spans=clock.spans)
@@ -141,8 +141,8 @@ class _Clock:
         self._last = now
 
 
-def _run(task: Task, workshop: Workshop, clock: _Clock) -> Outcome:
-    if fault := workshop.prepare(task):
+def _run(task: Task, prepared: PreparedBackends, clock: _Clock) -> Outcome:
+    if fault := prepared.prepare(task):
         return Outcome("failed", fault)
     clock.start()
     try:
@@ -150,7 +150,7 @@ def _run(task: Task, workshop: Workshop, clock: _Clock) -> Outcome:
         clock.end("parse")
         try:
             if task.files is None:
-                return _compile(task, description, workshop.registry)
+                return _compile(task, description, prepared.registry)
             return _time(task, description) if task.timing else _verify(task, description)
         finally:
             clock.end(task.phase)

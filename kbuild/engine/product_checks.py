@@ -1,8 +1,8 @@
-"""Which products can be published, and which of them wins."""
+"""Checks that a backend's files are a kernel that the framework would load."""
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from kbuild.store.entry import is_suffix
 
@@ -40,9 +40,3 @@ def block_dim(files: Mapping[str, bytes], process: str) -> int:
     if type(blocks) is not int:
         raise UnusableError(f"wrote a broken .json: blockDim is {blocks!r}, not a whole number")
     return blocks
-
-
-def by_block_dim(block_dims: Sequence[int | None]) -> list[int]:
-    """The positions of the candidates that can win, best first: the largest, and the later of equals."""
-    able = [(blocks, position) for position, blocks in enumerate(block_dims) if blocks is not None and blocks >= 1]
-    return [position for _, position in sorted(able, reverse=True)]

@@ -14,7 +14,8 @@ import kbuild
 from tests.support.building import description, statuses, wait_for
 from tests.support.servers import LOOPBACK, free_ports
 
-ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.usefixtures("starting_seaweed")
+ROOT = Path(__file__).parents[3]
 PATIENT = "--cluster-timeout=60"
 
 
@@ -268,8 +269,8 @@ def test_an_unreachable_scheduler_is_an_error_only_when_there_is_a_job(project, 
 
 @pytest.mark.parametrize("skew", [-3600, 0, 3600])
 def test_a_worker_with_a_wrong_clock_stays_in_the_trace(extra, skew):
-    from kbuild.engine.cluster.crew import on_our_clock
-    from kbuild.engine.task import Outcome
+    from kbuild.engine.cluster.batch_scheduler import on_our_clock
+    from kbuild.engine.jobs import Outcome
 
     spans = [("parse", 101 + skew, 1), ("compile", 102 + skew, 5)]
     (_, first, _), (_, second, length) = on_our_clock({0: Outcome("built", spans=spans)}, 100, 110)[0].spans

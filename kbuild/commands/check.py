@@ -7,8 +7,8 @@ from kbuild.backends.base import Job
 from kbuild.backends.registry import Registry
 from kbuild.description import Description, DescriptionError, parse
 from kbuild.engine import sources
-from kbuild.engine.contest import other_device
-from kbuild.engine.recipes import Recipes
+from kbuild.engine.cache_keys import Recipes
+from kbuild.engine.selection import other_device
 from kbuild.settings import Settings
 
 

@@ -7,29 +7,29 @@ from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from kbuild.backends.base import Backend
-from kbuild.engine.task import Outcome, Task
+from kbuild.engine.jobs import Outcome, Task
 
 
-class Order(NamedTuple):
-    """A backend as the host that asks has it. A worker keeps a warm pool for each order that it can meet."""
+class BackendSpec(NamedTuple):
+    """A backend as the host that asks has it. A worker keeps a warm pool for each spec that it can meet."""
 
     backend: str
     options: dict[str, dict[str, Any]]  # of every backend, as the registry takes them
-    identity: dict[str, str]  # with `surroundings`
+    identity: dict[str, str]  # with `host_identity`
     host: object  # the backend's `host()`, if it has one
     memory: int | None
 
 
-class Delivery(NamedTuple):
+class BatchResult(NamedTuple):
     """A worker's answer to a batch."""
 
     worker: str
     outcomes: dict[int, Outcome]  # a task that is not here was not finished
-    objection: str  # why the worker cannot meet the order, if it cannot
-    mishap: str = ""  # why tasks were lost, if any were
+    mismatch: str  # why the worker cannot meet the spec, if it cannot
+    failure: str = ""  # why tasks were lost, if any were
 
 
-def surroundings(backend: Backend) -> dict[str, str]:
+def host_identity(backend: Backend) -> dict[str, str]:
     """What two hosts must have in common beyond the backend's identity, which takes these for granted."""
     parts = {"kbuild's release": _release()}
     return parts if hasattr(backend, "build_for") else {**parts, "architecture": os.uname().machine}

@@ -1,4 +1,4 @@
-"""Answers what contests ask: from the caches if it can, else by running jobs, longest first."""
+"""Answers what selections ask: from the caches if it can, else by running jobs, longest first."""
 
 import heapq
 import itertools
@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable
 
 from kbuild import log
 from kbuild.description import DescriptionError
+from kbuild.engine.cache_keys import Recipes
 from kbuild.engine.caches import Caches
-from kbuild.engine.contest import Answer, Ask, Contest, Decision
-from kbuild.engine.plan import FORCED, Kernel
-from kbuild.engine.recipes import Recipes
+from kbuild.engine.jobs import Executor, Outcome, Task
+from kbuild.engine.plan import FORCED, StaleKernel
 from kbuild.engine.request import Request
-from kbuild.engine.task import Executor, Outcome, Task
+from kbuild.engine.selection import Decision, JobRequest, JobResult, Selection
 from kbuild.engine.trace import MAIN, Trace
 from kbuild.store.cache import MISS
 from kbuild.store.entry import Entry
@@ -26,21 +26,21 @@ _LOOKUPS_AT_ONCE = 256  # then the workers and the output folder get a turn
 _CLAIM_POLL_SECONDS = 0.01
 
 
-class Ticket:
-    """A contest, and what it is waiting for."""
+class PendingKernel:
+    """A selection, and what it is waiting for."""
 
-    __slots__ = ("ask", "claims", "contest", "kernel", "position", "task", "under_way", "waits_since")
-    ask: Ask
+    __slots__ = ("ask", "claims", "kernel", "position", "selection", "task", "under_way", "waits_since")
+    ask: JobRequest
 
-    def __init__(self, position: int, kernel: Kernel, contest: Contest) -> None:
-        self.position, self.kernel, self.contest = position, kernel, contest
+    def __init__(self, position: int, kernel: StaleKernel, selection: Selection) -> None:
+        self.position, self.kernel, self.selection = position, kernel, selection
         self.task: Task | None = None
         self.claims: list[str] = []
         self.under_way = False
         self.waits_since = 0.0  # for another build that has claimed the job
 
 
-class Dispatcher:
+class Scheduler:
     def __init__(
         self,
         request: Request,
@@ -49,27 +49,27 @@ class Dispatcher:
         caches: Caches,
         executor: Callable[[bool], Executor],
         trace: Trace,
-        on_decision: Callable[[Ticket, Decision], None],
+        on_decision: Callable[[PendingKernel, Decision], None],
     ) -> None:
         """`executor(local)` gives the one for tasks that must run on this host, or the one for all others."""
         self._request, self._timeout, self._recipes, self._caches = request, timeout, recipes, caches
         self._executor, self._trace, self._on_decision = executor, trace, on_decision
         self._history = History(caches.local)
         self._numbers = itertools.count()
-        self._unseen: deque[Ticket] = deque()  # not yet looked up
-        self._missed: list[Ticket] = []  # not in the local cache
-        self._queues: dict[Executor, list[tuple[int, float, int, Ticket]]] = {}
-        self._claimed: list[Ticket] = []  # by another build
-        self._running: dict[Executor, dict[int, Ticket]] = {}
+        self._unseen: deque[PendingKernel] = deque()  # not yet looked up
+        self._missed: list[PendingKernel] = []  # not in the local cache
+        self._queues: dict[Executor, list[tuple[int, float, int, PendingKernel]]] = {}
+        self._claimed: list[PendingKernel] = []  # by another build
+        self._running: dict[Executor, dict[int, PendingKernel]] = {}
 
     @property
     def is_busy(self) -> bool:
         queued = self._unseen or self._missed or self._claimed or any(self._queues.values())
         return bool(queued) or any(self._running.values())
 
-    def start(self, tickets: Iterable[Ticket]) -> None:
-        for ticket in tickets:
-            self._answer(ticket, None)
+    def start(self, pending_kernels: Iterable[PendingKernel]) -> None:
+        for pending in pending_kernels:
+            self._answer(pending, None)
 
     def step(self, seconds: float) -> None:
         """Moves on, waiting up to `seconds` if there is nothing else to do."""
@@ -88,124 +88,124 @@ class Dispatcher:
             ended = [(self._running[executor].pop(number), outcome) for number, outcome in executor.wait(seconds)]
             if ended:
                 self._hand_out()  # before the files are written, so that no worker waits for that
-            for ticket, outcome in ended:
-                self._finish(ticket, outcome)
+            for pending, outcome in ended:
+                self._finish(pending, outcome)
 
     def abandon(self, reason: str) -> None:
-        """Ends every contest with what it has."""
+        """Ends every selection with what it has."""
         while self.is_busy:
-            tickets = [*self._unseen, *self._missed, *self._claimed]
+            pending_kernels = [*self._unseen, *self._missed, *self._claimed]
             for queue in self._queues.values():
-                tickets += [ticket for *_, ticket in queue]
+                pending_kernels += [pending for *_, pending in queue]
             for executor, running in self._running.items():
-                tickets += running.values()
+                pending_kernels += running.values()
                 executor.cancel()
             self._unseen, self._missed, self._claimed = deque(), [], []
             self._queues, self._running = {}, {}
-            for ticket in tickets:
-                self._answer(ticket, Answer(Outcome("stopped", reason)))
+            for pending in pending_kernels:
+                self._answer(pending, JobResult(Outcome("stopped", reason)))
 
     def close(self) -> None:
         for executor in self._running:
             executor.cancel()
         self._history.save()
 
-    def _answer(self, ticket: Ticket, answer: Answer | None) -> None:
-        ticket.task, ticket.waits_since = None, 0.0
+    def _answer(self, pending: PendingKernel, answer: JobResult | None) -> None:
+        pending.task, pending.waits_since = None, 0.0
         try:
-            ticket.ask = next(ticket.contest) if answer is None else ticket.contest.send(answer)
+            pending.ask = next(pending.selection) if answer is None else pending.selection.send(answer)
         except StopIteration as end:
-            self._on_decision(ticket, end.value)
-            for key in ticket.claims:
+            self._on_decision(pending, end.value)
+            for key in pending.claims:
                 self._caches.release(key)
         else:
-            self._unseen.append(ticket)
+            self._unseen.append(pending)
 
-    def _hit(self, ticket: Ticket, entry: Entry) -> None:
-        if ticket.ask.files is None:
+    def _hit(self, pending: PendingKernel, entry: Entry) -> None:
+        if pending.ask.files is None:
             self._caches.count("hits")
         status = "refused" if entry.refusal else "built"
         outcome = Outcome(status, entry.refusal, entry.files, entry.byproducts, "", entry.seconds, entry.memory)
-        self._answer(ticket, Answer(outcome, True, entry.verified))
+        self._answer(pending, JobResult(outcome, True, entry.verified))
 
     def _look_up(self) -> None:
         for _ in range(min(len(self._unseen), _LOOKUPS_AT_ONCE)):
-            ticket = self._unseen.popleft()
-            if not ticket.ask.key or ticket.kernel.reason == FORCED:
-                self._enqueue(ticket)
+            pending = self._unseen.popleft()
+            if not pending.ask.key or pending.kernel.reason == FORCED:
+                self._enqueue(pending)
                 continue
             start = time.time()
-            entry = self._caches.get(ticket.ask.key)
-            self._trace.add(MAIN, "look up", start, time.time() - start, kernel=ticket.kernel.source.name)
+            entry = self._caches.get(pending.ask.key)
+            self._trace.add(MAIN, "look up", start, time.time() - start, kernel=pending.kernel.source.name)
             if entry:
-                self._hit(ticket, entry)
+                self._hit(pending, entry)
             elif self._caches.shared:
-                self._missed.append(ticket)
+                self._missed.append(pending)
             else:
-                self._enqueue(ticket)
+                self._enqueue(pending)
         if self._missed and (not self._unseen or len(self._missed) >= _FETCH_KEYS):
             missed, self._missed = self._missed, []
             with self._trace.phase("fetch"):
-                found = self._caches.fetch([ticket.ask.key for ticket in missed])
-            for ticket in missed:
-                if entry := found.get(ticket.ask.key):
-                    self._hit(ticket, entry)
+                found = self._caches.fetch([pending.ask.key for pending in missed])
+            for pending in missed:
+                if entry := found.get(pending.ask.key):
+                    self._hit(pending, entry)
                 else:
-                    self._enqueue(ticket)
+                    self._enqueue(pending)
 
-    def _enqueue(self, ticket: Ticket) -> None:
-        source = ticket.kernel.source
-        known = sum(self._history.expect(backend, source.name)[0] for backend in ticket.kernel.route.backends)
-        local = ticket.ask.files is not None or bool(self._request.dump)
+    def _enqueue(self, pending: PendingKernel) -> None:
+        source = pending.kernel.source
+        known = sum(self._history.expect(backend, source.name)[0] for backend in pending.kernel.route.backends)
+        local = pending.ask.files is not None or bool(self._request.dump)
         # A kernel that is under way goes first, since its products are held in memory until it is decided.
         # Timings, which need the pool to themselves, collect behind those and then run one after the other.
-        urgency = 1 if ticket.ask.timing else 0 if ticket.under_way else 2
+        urgency = 1 if pending.ask.timing else 0 if pending.under_way else 2
         rank = (urgency, -(known or source.size * _SECONDS_PER_BYTE), next(self._numbers))
-        heapq.heappush(self._queues.setdefault(self._executor(local), []), (*rank, ticket))
+        heapq.heappush(self._queues.setdefault(self._executor(local), []), (*rank, pending))
 
     def _hand_out(self) -> None:
         claimed, self._claimed = self._claimed, []
-        for ticket in claimed:
-            self._enqueue(ticket)
+        for pending in claimed:
+            self._enqueue(pending)
         for executor, queue in self._queues.items():
             while queue:
-                ticket = queue[0][-1]
+                pending = queue[0][-1]
                 try:
-                    ticket.task = task = ticket.task or self._task(ticket)
+                    pending.task = task = pending.task or self._task(pending)
                 except DescriptionError as error:
                     heapq.heappop(queue)
-                    self._answer(ticket, Answer(Outcome("invalid", str(error))))
+                    self._answer(pending, JobResult(Outcome("invalid", str(error))))
                     continue
                 if not executor.has_room(task):
                     break
                 heapq.heappop(queue)
-                if self._is_ours(ticket):
-                    self._running.setdefault(executor, {})[task.id] = ticket
+                if self._is_ours(pending):
+                    self._running.setdefault(executor, {})[task.id] = pending
                     executor.submit(task)
 
-    def _is_ours(self, ticket: Ticket) -> bool:
+    def _is_ours(self, pending: PendingKernel) -> bool:
         """Claims the job. If another build is compiling it, or has just done so, that build's result is used."""
-        key = ticket.ask.key
-        if key and ticket.kernel.reason != FORCED:
+        key = pending.ask.key
+        if key and pending.kernel.reason != FORCED:
             if self._caches.claim(key):
-                ticket.claims.append(key)
-            elif not ticket.claims:  # two builds must not wait for each other
-                ticket.waits_since = ticket.waits_since or time.monotonic()
-                if time.monotonic() - ticket.waits_since < self._timeout:
-                    self._claimed.append(ticket)
+                pending.claims.append(key)
+            elif not pending.claims:  # two builds must not wait for each other
+                pending.waits_since = pending.waits_since or time.monotonic()
+                if time.monotonic() - pending.waits_since < self._timeout:
+                    self._claimed.append(pending)
                     return False
             if entry := self._caches.get(key):
-                self._hit(ticket, entry)
+                self._hit(pending, entry)
                 return False
         return True
 
-    def _task(self, ticket: Ticket) -> Task:
-        ask, route, name = ticket.ask, ticket.kernel.route, ticket.kernel.source.name
+    def _task(self, pending: PendingKernel) -> Task:
+        ask, route, name = pending.ask, pending.kernel.route, pending.kernel.source.name
         attrs = self._recipes.attrs_for(ask.backend, route)
         return Task(
             next(self._numbers),
             name,
-            ticket.kernel.read(),
+            pending.kernel.read(),
             ask.backend,
             self._recipes.identity(ask.backend),
             route.retarget,
@@ -218,14 +218,14 @@ class Dispatcher:
             ask.timing,
         )
 
-    def _finish(self, ticket: Ticket, outcome: Outcome) -> None:
-        ask, name = ticket.ask, ticket.kernel.source.name
+    def _finish(self, pending: PendingKernel, outcome: Outcome) -> None:
+        ask, name = pending.ask, pending.kernel.source.name
         log.debug(f"{name}: {ask.backend}: {outcome.status} in {outcome.seconds:.3f} s")
         for span in outcome.spans:
             self._trace.add(outcome.worker, *span, kernel=name, backend=ask.backend, memory=outcome.memory)
         if outcome.seconds:
             self._history.note(ask.kind, name, outcome.seconds, outcome.memory)
         if ask.files is None:
-            self._caches.count(MISS + ticket.kernel.reason.partition(":")[0])
-        ticket.under_way = True
-        self._answer(ticket, Answer(outcome))
+            self._caches.count(MISS + pending.kernel.reason.partition(":")[0])
+        pending.under_way = True
+        self._answer(pending, JobResult(outcome))

@@ -10,7 +10,7 @@ import time
 _PREFIX = "kbuild-scratch-"
 
 
-class Scratch:
+class TempDir:
     """Locked while its pool lives, so that a later pool can tell and remove one whose owner was killed."""
 
     def __init__(self) -> None:

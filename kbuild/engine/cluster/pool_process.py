@@ -1,4 +1,4 @@
-"""A Dask worker's companion process, which runs the same supervised pool as a local build."""
+"""A Dask worker's child process, which runs the same supervised pool as a local build."""
 
 import contextlib
 import itertools
@@ -8,12 +8,12 @@ import socket
 from collections import Counter, deque
 from typing import Any
 
-from kbuild import companion
+from kbuild import child_process
 from kbuild.backends.registry import Registry
-from kbuild.engine.cluster.orders import Order, differences, surroundings
-from kbuild.engine.pool import Pool
-from kbuild.engine.recipes import identify
-from kbuild.engine.task import Task
+from kbuild.engine.cache_keys import identify
+from kbuild.engine.cluster.messages import BackendSpec, differences, host_identity
+from kbuild.engine.jobs import Task
+from kbuild.engine.local.pool import Pool
 from kbuild.settings import load_settings
 
 _WATCH_SECONDS = 0.1  # between looks at the running jobs' time and memory
@@ -21,12 +21,12 @@ _PLACES = ("python", "mindspore")  # options that say where a compiler is, and a
 
 
 def main() -> None:
-    channel = companion.Channel(socket.socket(fileno=0))
+    channel = child_process.Channel(socket.socket(fileno=0))
     messages: deque[Any] = deque()
     with contextlib.suppress(EOFError):
         while not messages:
             messages += channel.receive(1)
-        with contextlib.closing(_Foreman(channel, *messages.popleft())) as foreman:
+        with contextlib.closing(_PoolServer(channel, *messages.popleft())) as foreman:
             while True:
                 while messages:
                     foreman.take(*messages.popleft())
@@ -34,9 +34,9 @@ def main() -> None:
     os._exit(0)
 
 
-class _Foreman:
-    def __init__(self, channel: companion.Channel, order: bytes, slots: int) -> None:
-        self._channel, self._pickled_order, self._slots = channel, order, slots
+class _PoolServer:
+    def __init__(self, channel: child_process.Channel, spec: bytes, slots: int) -> None:
+        self._channel, self._pickled_spec, self._slots = channel, spec, slots
         self._pool: Pool | None = None
         self._serials = itertools.count()
         self._waiting: deque[Task] = deque()
@@ -46,8 +46,8 @@ class _Foreman:
     def take(self, verb: str, batch: int, tasks: list[Task] | None = None) -> None:
         if verb == "drop":
             self._drop(batch)
-        elif (objection := self._objection()) or not tasks:
-            self._channel.send((batch, "done", objection, ""))
+        elif (mismatch := self._mismatch()) or not tasks:
+            self._channel.send((batch, "done", mismatch, ""))
         else:
             self._left[batch] = len(tasks)
             for task in tasks:
@@ -64,7 +64,7 @@ class _Foreman:
         for serial, outcome in self._pool.wait(0):
             if serial in self._owners:
                 batch, number = self._owners.pop(serial)
-                lane = f"{self._order.backend} {outcome.worker}"
+                lane = f"{self._spec.backend} {outcome.worker}"
                 self._channel.send((batch, "ended", number, outcome._replace(worker=lane)))
                 self._left[batch] -= 1
                 if not self._left[batch]:
@@ -86,27 +86,27 @@ class _Foreman:
         if self._pool:
             self._pool.drop(serials)
 
-    def _objection(self) -> str:
+    def _mismatch(self) -> str:
         """Asked for each batch, since a compiler can be replaced at any time."""
         try:
-            self._order: Order = pickle.loads(self._pickled_order)
-            registry = _registry_for(self._order)
-            backend = registry[self._order.backend]
-            unlike = differences(self._order.identity, identify(backend) | surroundings(backend))
+            self._spec: BackendSpec = pickle.loads(self._pickled_spec)
+            registry = _registry_for(self._spec)
+            backend = registry[self._spec.backend]
+            unlike = differences(self._spec.identity, identify(backend) | host_identity(backend))
         except Exception as error:
             return str(error) or type(error).__name__
         if unlike:
             return f"it differs in {', '.join(unlike)}"
-        self._pool = self._pool or Pool(registry, self._slots, self._order.memory)
+        self._pool = self._pool or Pool(registry, self._slots, self._spec.memory)
         return ""
 
 
-def _registry_for(order: Order) -> Registry:
-    options = dict(order.options)
+def _registry_for(spec: BackendSpec) -> Registry:
+    options = dict(spec.options)
     for name, own in load_settings().backends.items():
         if places := {option: own[option] for option in _PLACES if option in own}:
             options[name] = {key: value for key, value in options.get(name, {}).items() if key not in _PLACES} | places
     registry = Registry(options)
-    if hasattr(backend := registry[order.backend], "build_for"):
-        backend.build_for(order.host)
+    if hasattr(backend := registry[spec.backend], "build_for"):
+        backend.build_for(spec.host)
     return registry

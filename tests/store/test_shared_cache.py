@@ -15,6 +15,7 @@ import pytest
 from tests.support.building import statuses, wait_for
 from tests.support.servers import ACCESS_KEY, LOOPBACK, READER_KEY, SECRET_KEY
 
+pytestmark = pytest.mark.usefixtures("starting_seaweed")
 PATIENT = "--remote-timeout=60"
 
 

@@ -3,21 +3,21 @@
 import hashlib
 import json
 import os
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from typing import NamedTuple
 
 from kbuild.backends.registry import Registry
-from kbuild.engine import selectors
-from kbuild.engine.plan import Kernel
-from kbuild.engine.recipes import Recipes
+from kbuild.engine import product_checks
+from kbuild.engine.cache_keys import Recipes
+from kbuild.engine.jobs import Outcome, kind_of
+from kbuild.engine.plan import StaleKernel
 from kbuild.engine.report import Candidate
-from kbuild.engine.task import Outcome, kind_of
 
 DUPLICATE = "duplicate"  # the status of a variant that came out the same as an earlier candidate
 _WORTHWHILE = 0.97  # of the first candidate's time; less than this is more than noise
 
 
-class Ask(NamedTuple):
+class JobRequest(NamedTuple):
     """For a compile; or, with `files`, for a verdict or for timings."""
 
     backend: str
@@ -31,18 +31,18 @@ class Ask(NamedTuple):
         return kind_of(self.backend, self.files, self.timing)
 
 
-class Answer(NamedTuple):
+class JobResult(NamedTuple):
     outcome: Outcome
     cached: bool = False
     verified: bool = False
 
 
-class Entrant:
+class Attempt:
     """A backend's part in a contest."""
 
     __slots__ = ("answer", "backend", "block_dim", "call_seconds", "family", "key", "reason", "status", "verdict")
 
-    def __init__(self, backend: str, key: str, answer: Answer) -> None:
+    def __init__(self, backend: str, key: str, answer: JobResult) -> None:
         self.backend, self.key, self.answer = backend, key, answer
         self.status = answer.outcome.status if answer.outcome.status in ("built", "refused") else "failed"
         self.reason = answer.outcome.reason
@@ -62,68 +62,68 @@ class Entrant:
 
 
 class Decision(NamedTuple):
-    entrants: list[Entrant]
-    winner: Entrant | None
+    attempts: list[Attempt]
+    winner: Attempt | None
     consulted: int  # how many of the route's backends had a part in it
     fault: str = ""  # that is no backend's
-    timing: Entrant | None = None
+    timing: Attempt | None = None
 
     @property
     def is_provisional(self) -> bool:
         """Whether a job was cut short, so that another try might have another winner."""
-        jobs = [*self.entrants, *filter(None, [self.timing])]
+        jobs = [*self.attempts, *filter(None, [self.timing])]
         return any(job.answer.outcome.status in ("crashed", "stopped") for job in jobs)
 
 
-Contest = Generator[Ask, Answer, Decision]
+Selection = Generator[JobRequest, JobResult, Decision]
 
 
-def contest(kernel: Kernel, recipes: Recipes, registry: Registry, verify: bool) -> Contest:
+def select_product(kernel: StaleKernel, recipes: Recipes, registry: Registry, verify: bool) -> Selection:
     route = kernel.route
     if route.select == "fastest" and route.process != "cpu":
         return Decision(
             [], None, 0, f"--select fastest runs kernels on this host's CPU, and this is for {route.process}"
         )
-    entrants: list[Entrant] = []
+    attempts: list[Attempt] = []
     byproducts: dict[str, bytes] = {}
     for consulted, backend in enumerate(route.backends, 1):
-        entrant = yield from _enter(backend, kernel, byproducts, recipes, registry)
-        if entrant.answer.outcome.status == "invalid":
-            return Decision(entrants, None, consulted, entrant.reason)
-        entrants.append(entrant)
-        if route.select == "fastest" and entrant.status != "refused":
+        attempt = yield from _attempt(backend, kernel, byproducts, recipes, registry)
+        if attempt.answer.outcome.status == "invalid":
+            return Decision(attempts, None, consulted, attempt.reason)
+        attempts.append(attempt)
+        if route.select == "fastest" and attempt.status != "refused":
             for variant in registry.variants(backend):
-                entrants.append((yield from _enter(f"{backend}:{variant}", kernel, byproducts, recipes, registry)))
-        byproducts = {**byproducts, **entrant.answer.outcome.byproducts}
-        if route.select == "first" and entrant.status == "built" and (yield from _stands(entrant, verify)):
-            entrant.status, entrant.reason = "won", "is the first that built it"
-            return Decision(entrants, entrant, consulted)
-        if route.after_refusal_only and entrant.status != "refused":
+                attempts.append((yield from _attempt(f"{backend}:{variant}", kernel, byproducts, recipes, registry)))
+        byproducts = {**byproducts, **attempt.answer.outcome.byproducts}
+        if route.select == "first" and attempt.status == "built" and (yield from _passes_verification(attempt, verify)):
+            attempt.status, attempt.reason = "won", "is the first that built it"
+            return Decision(attempts, attempt, consulted)
+        if route.after_refusal_only and attempt.status != "refused":
             break
     if route.select == "fastest":
-        winner, timing = yield from _fastest(entrants)
-        return Decision(entrants, winner, consulted, timing=timing)
-    return Decision(entrants, (yield from _largest(entrants, verify)), consulted)
+        winner, timing = yield from _fastest(attempts)
+        return Decision(attempts, winner, consulted, timing=timing)
+    return Decision(attempts, (yield from _largest(attempts, verify)), consulted)
 
 
-def _enter(
-    backend: str, kernel: Kernel, byproducts: Mapping[str, bytes], recipes: Recipes, registry: Registry
-) -> Generator[Ask, Answer, Entrant]:
+def _attempt(
+    backend: str, kernel: StaleKernel, byproducts: Mapping[str, bytes], recipes: Recipes, registry: Registry
+) -> Generator[JobRequest, JobResult, Attempt]:
     targets, process = registry[backend].targets, kernel.route.process
     if process in targets:
         key = recipes.job_key(backend, kernel.route, kernel.source.digest, byproducts)
         fault = recipes.faults.get(backend)
-        answer = Answer(Outcome("failed", fault)) if fault else (yield Ask(backend, key, byproducts))
+        answer = JobResult(Outcome("failed", fault)) if fault else (yield JobRequest(backend, key, byproducts))
     else:
-        key, answer = "", Answer(Outcome("refused", other_device(targets, process)))
-    entrant = Entrant(backend, key, answer)
-    entrant.family = registry.split(backend)[0]
-    if entrant.status == "built":
+        key, answer = "", JobResult(Outcome("refused", other_device(targets, process)))
+    attempt = Attempt(backend, key, answer)
+    attempt.family = registry.split(backend)[0]
+    if attempt.status == "built":
         try:
-            entrant.block_dim = selectors.block_dim(answer.outcome.files, process)
-        except selectors.UnusableError as error:
-            entrant.status, entrant.reason = "failed", str(error)
-    return entrant
+            attempt.block_dim = product_checks.block_dim(answer.outcome.files, process)
+        except product_checks.UnusableError as error:
+            attempt.status, attempt.reason = "failed", str(error)
+    return attempt
 
 
 def other_device(targets: frozenset[str], process: str) -> str:
@@ -131,31 +131,31 @@ def other_device(targets: frozenset[str], process: str) -> str:
     return f"builds for {', '.join(sorted(targets))}, and this is for {process}{hint}"
 
 
-def _stands(entrant: Entrant, verify: bool) -> Generator[Ask, Answer, bool]:
+def _passes_verification(attempt: Attempt, verify: bool) -> Generator[JobRequest, JobResult, bool]:
     if not verify:
         return True
-    if entrant.answer.verified:
-        entrant.verdict = Outcome("verified")
+    if attempt.answer.verified:
+        attempt.verdict = Outcome("verified")
         return True
-    verdict = (yield Ask(entrant.backend, "", {}, entrant.answer.outcome.files)).outcome
+    verdict = (yield JobRequest(attempt.backend, "", {}, attempt.answer.outcome.files)).outcome
     if verdict.status in ("wrong", "crashed"):
         ran = "" if verdict.status == "wrong" else "when it was run, "
-        entrant.status, entrant.reason = "wrong", f"built a wrong kernel: {ran}{verdict.reason}"
+        attempt.status, attempt.reason = "wrong", f"built a wrong kernel: {ran}{verdict.reason}"
         verdict = verdict._replace(status="wrong")
     elif verdict.status != "verified":
         verdict = verdict._replace(status="not verified")
-    entrant.verdict = verdict
+    attempt.verdict = verdict
     return verdict.status != "wrong"
 
 
-def _largest(entrants: list[Entrant], verify: bool) -> Generator[Ask, Answer, Entrant | None]:
+def _largest(attempts: list[Attempt], verify: bool) -> Generator[JobRequest, JobResult, Attempt | None]:
     winner = None
-    for position in selectors.by_block_dim([entrant.block_dim for entrant in entrants]):
-        if entrants[position].status == "built" and (yield from _stands(entrants[position], verify)):
-            winner = entrants[position]
+    for position in _by_block_dim([attempt.block_dim for attempt in attempts]):
+        if attempts[position].status == "built" and (yield from _passes_verification(attempts[position], verify)):
+            winner = attempts[position]
             break
     best = winner.block_dim if winner else None
-    losers = [entrant for entrant in entrants if entrant.status == "built" and entrant is not winner]
+    losers = [attempt for attempt in attempts if attempt.status == "built" and attempt is not winner]
     for loser in losers:
         rule = "ties with a later backend's" if loser.block_dim == best else f"is less than {best or 1}"
         loser.status, loser.reason = "lost", f"its blockDim of {loser.block_dim} {rule}"
@@ -166,35 +166,43 @@ def _largest(entrants: list[Entrant], verify: bool) -> Generator[Ask, Answer, En
     return winner
 
 
-def _fastest(entrants: list[Entrant]) -> Generator[Ask, Answer, tuple[Entrant | None, Entrant | None]]:
+def _fastest(attempts: list[Attempt]) -> Generator[JobRequest, JobResult, tuple[Attempt | None, Attempt | None]]:
     """The winner, and the job that timed the candidates."""
     sound, libraries = [], set()
-    for entrant in (entrant for entrant in entrants if entrant.status == "built"):
-        if entrant.library in libraries and entrant.family != entrant.backend:
-            entrant.status = DUPLICATE
-        elif (yield from _stands(entrant, True)):
-            sound.append(entrant)
-        libraries.add(entrant.library)
+    for attempt in (attempt for attempt in attempts if attempt.status == "built"):
+        if attempt.library in libraries and attempt.family != attempt.backend:
+            attempt.status = DUPLICATE
+        elif (yield from _passes_verification(attempt, True)):
+            sound.append(attempt)
+        libraries.add(attempt.library)
     if not sound:
         return None, None
     winner, timing = sound[0], None
-    timed = [entrant for entrant in sound if entrant.verdict and entrant.verdict.status == "verified"]
+    timed = [attempt for attempt in sound if attempt.verdict and attempt.verdict.status == "verified"]
     why = "is the only sound candidate" if len(sound) == 1 else "is the first, and the candidates cannot be run here"
     if len(timed) > 1 and timed[0] is winner:
-        parts = ["timing", len(os.sched_getaffinity(0)), *(entrant.key for entrant in timed)]
+        parts = ["timing", len(os.sched_getaffinity(0)), *(attempt.key for attempt in timed)]
         key = hashlib.sha256(json.dumps(parts).encode()).hexdigest()
-        answer = yield Ask(winner.backend, key, {}, {entrant.backend: entrant.library for entrant in timed}, True)
-        timing = Entrant("", key, answer)
+        answer = yield JobRequest(
+            winner.backend, key, {}, {attempt.backend: attempt.library for attempt in timed}, True
+        )
+        timing = Attempt("", key, answer)
         why = f"is the first, and the candidates were not timed: {timing.reason}"
         if timing.status == "built":
             seconds: list[float] = json.loads(answer.outcome.files[".json"])
-            for entrant, one in zip(timed, seconds):
-                entrant.call_seconds = one
+            for attempt, one in zip(timed, seconds):
+                attempt.call_seconds = one
             if min(seconds) < _WORTHWHILE * seconds[0]:
                 winner = timed[seconds.index(min(seconds))]
             why = "is the fastest" if winner.call_seconds == min(seconds) else "is the first, and within 3% of the best"
-    for entrant in sound:
-        ratio = entrant.call_seconds and winner.call_seconds and entrant.call_seconds / winner.call_seconds
-        entrant.status, entrant.reason = "lost", f"takes {ratio:.2f} of the winner's time" if ratio else "was not timed"
+    for attempt in sound:
+        ratio = attempt.call_seconds and winner.call_seconds and attempt.call_seconds / winner.call_seconds
+        attempt.status, attempt.reason = "lost", f"takes {ratio:.2f} of the winner's time" if ratio else "was not timed"
     winner.status, winner.reason = "won", why
     return winner, timing
+
+
+def _by_block_dim(block_dims: Sequence[int | None]) -> list[int]:
+    """The positions of the candidates that can win, best first: the largest, and the later of equals."""
+    able = [(blocks, position) for position, blocks in enumerate(block_dims) if blocks is not None and blocks >= 1]
+    return [position for _, position in sorted(able, reverse=True)]

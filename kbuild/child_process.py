@@ -4,6 +4,7 @@ The pool forks, so it cannot live beside the threads of Dask or fsspec. The two 
 """
 
 import contextlib
+import fcntl
 import gc
 import os
 import pickle
@@ -64,7 +65,7 @@ class Channel:
             del self._arrived[:end]
 
 
-class Companion(Channel):
+class ChildProcess(Channel):
     """Runs a module's `main()`, which has the other end as its standard input and is to leave when that closes."""
 
     def __init__(self, module: str) -> None:
@@ -119,7 +120,7 @@ class Stream:
 
 
 def serve_caller(serve: Callable[[Stream], Awaitable[None]]) -> None:
-    """The `main()` of a companion that has an event loop."""
+    """The `main()` of a child process that has an event loop."""
     import asyncio
 
     gc.set_threshold(50_000, 20, 20)  # what the libraries loaded would be looked through again and again
@@ -134,9 +135,19 @@ def serve_caller(serve: Callable[[Stream], Awaitable[None]]) -> None:
 
 
 def require(*modules: str) -> None:
-    """Raises `ImportError` unless a companion could import these. They are not loaded here."""
+    """Raises `ImportError` unless a child process could import these. They are not loaded here."""
     from importlib.util import find_spec
 
     for module in modules:
         if find_spec(module) is None:
             raise ImportError(f"No module named {module!r}")
+
+
+def signal_on_hangup(pipe: int, target: int, number: int) -> None:
+    """Has the kernel signal a process (or, if negative, a group) when the pipe's writer goes, however it goes."""
+    fcntl.fcntl(pipe, fcntl.F_SETOWN, target)
+    fcntl.fcntl(pipe, fcntl.F_SETSIG, number)
+    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+    with contextlib.suppress(BlockingIOError):
+        if not os.read(pipe, 1):
+            os.kill(target, number)

@@ -10,58 +10,58 @@ from typing import Any
 
 import distributed
 
-from kbuild import companion
-from kbuild.engine.cluster.orders import Delivery
-from kbuild.engine.task import Outcome, Task
+from kbuild import child_process
+from kbuild.engine.cluster.messages import BatchResult
+from kbuild.engine.jobs import Outcome, Task
 
 _IDLE_SECONDS = 60  # then a foreman and its pool leave
 _LOOK_SECONDS = 0.25  # between looks at whether a batch is still wanted
 _LOST = "the process that supervised it died"
 
-_posts: dict[tuple[str, bytes], "_Post"] = {}  # by worker and pickled order
+_links: dict[tuple[str, bytes], "_PoolLink"] = {}  # by worker and pickled spec
 
 
 def key_of(batch: str) -> str:
     return f"kbuild-{batch}"
 
 
-async def objection_to(order: bytes, dask_worker: Any) -> str:
-    """Why this worker cannot meet the order, or nothing. Its pool is then warm."""
-    delivery = await _post(dask_worker, order).run([], "", math.inf)
-    return delivery.objection or ("kbuild does not start there" if delivery.mishap else "")
+async def probe(spec: bytes, dask_worker: Any) -> str:
+    """Why this worker cannot meet the spec, or nothing. Its pool is then warm."""
+    result = await _link(dask_worker, spec).run([], "", math.inf)
+    return result.mismatch or ("kbuild does not start there" if result.failure else "")
 
 
-async def run_batch(name: str, order: bytes, tasks: bytes, stuck: float) -> bytes:
+async def run_batch(name: str, spec: bytes, tasks: bytes, stuck: float) -> bytes:
     """Takes and gives bytes, which Dask passes on without looking into them."""
-    delivery = await _post(distributed.get_worker(), order).run(pickle.loads(tasks), key_of(name), stuck)
-    return pickle.dumps(delivery)
+    result = await _link(distributed.get_worker(), spec).run(pickle.loads(tasks), key_of(name), stuck)
+    return pickle.dumps(result)
 
 
-def _post(worker: Any, order: bytes) -> "_Post":
-    if (worker.address, order) not in _posts:
-        _posts[worker.address, order] = _Post(worker, order)
-    return _posts[worker.address, order]
+def _link(worker: Any, spec: bytes) -> "_PoolLink":
+    if (worker.address, spec) not in _links:
+        _links[worker.address, spec] = _PoolLink(worker, spec)
+    return _links[worker.address, spec]
 
 
-class _Post:
+class _PoolLink:
     """One foreman, shared by all of a worker's slots."""
 
-    def __init__(self, worker: Any, order: bytes) -> None:
-        self._worker, self._order = worker, order
+    def __init__(self, worker: Any, spec: bytes) -> None:
+        self._worker, self._spec = worker, spec
         self._numbers = itertools.count()
         self._inboxes: dict[int, asyncio.Queue[Any]] = {}  # of the batches, by number
         self._used = time.monotonic()
-        self._foreman = companion.Companion("kbuild.engine.cluster.foreman")
+        self._pool_process = child_process.ChildProcess("kbuild.engine.cluster.pool_process")
         self._stream = asyncio.create_task(self._open())
         self._listener = asyncio.create_task(self._listen())
 
-    async def run(self, tasks: list[Task], key: str, stuck: float) -> Delivery:
+    async def run(self, tasks: list[Task], key: str, stuck: float) -> BatchResult:
         """After `stuck` seconds in which no job has ended, it stops the rest and gives back what it has."""
         number = next(self._numbers)
         inbox = self._inboxes[number] = asyncio.Queue()
         stream = await self._stream
         outcomes: dict[int, Outcome] = {}
-        objection = mishap = ""
+        mismatch = failure = ""
         stream.send(("run", number, tasks))
         heard = time.monotonic()
         try:
@@ -77,22 +77,22 @@ class _Post:
                 if kind == "ended":
                     outcomes[news[0]] = news[1]._replace(worker=f"{self._worker.name} {news[1].worker}")
                     continue
-                objection, mishap = news
+                mismatch, failure = news
                 break
         finally:
             del self._inboxes[number]
             self._used = time.monotonic()
-            if len(outcomes) < len(tasks) and not mishap:
+            if len(outcomes) < len(tasks) and not failure:
                 stream.send(("drop", number))
-        return Delivery(self._worker.address, outcomes, objection, mishap)
+        return BatchResult(self._worker.address, outcomes, mismatch, failure)
 
     def _is_cancelled(self, key: str) -> bool:
         """Dask lets a task run on when its client has cancelled it or gone, and only marks it."""
         return getattr(self._worker.state.tasks.get(key), "state", None) == "cancelled"
 
-    async def _open(self) -> companion.Stream:
-        stream = await companion.Stream.over(self._foreman.socket)
-        stream.send((self._order, self._worker.state.nthreads))
+    async def _open(self) -> child_process.Stream:
+        stream = await child_process.Stream.over(self._pool_process.socket)
+        stream.send((self._spec, self._worker.state.nthreads))
         return stream
 
     async def _listen(self) -> None:
@@ -100,13 +100,13 @@ class _Post:
         reading = asyncio.create_task(self._read(stream))
         while not reading.done() and (self._inboxes or time.monotonic() - self._used < _IDLE_SECONDS):
             await asyncio.wait([reading], timeout=_IDLE_SECONDS / 4)
-        del _posts[self._worker.address, self._order]
+        del _links[self._worker.address, self._spec]
         for inbox in self._inboxes.values():
             inbox.put_nowait(("done", "", _LOST))
         stream.close()
-        await asyncio.to_thread(self._foreman.process.wait)
+        await asyncio.to_thread(self._pool_process.process.wait)
 
-    async def _read(self, stream: companion.Stream) -> None:
+    async def _read(self, stream: child_process.Stream) -> None:
         with contextlib.suppress(EOFError):
             while True:
                 number, *news = await stream.receive()

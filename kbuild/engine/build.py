@@ -9,15 +9,15 @@ from collections.abc import Callable
 
 from kbuild import log
 from kbuild.backends.registry import Registry
+from kbuild.engine.cache_keys import Recipes
 from kbuild.engine.caches import Caches
-from kbuild.engine.contest import Decision, contest
-from kbuild.engine.dispatch import Dispatcher, Ticket
-from kbuild.engine.plan import UNVERIFIED, Kernel, Plan
-from kbuild.engine.recipes import Recipes
+from kbuild.engine.jobs import Executor
+from kbuild.engine.plan import UNVERIFIED, Plan, StaleKernel
 from kbuild.engine.report import KernelResult, Report
 from kbuild.engine.request import Request
 from kbuild.engine.results import as_failure, result_of
-from kbuild.engine.task import Executor
+from kbuild.engine.scheduler import PendingKernel, Scheduler
+from kbuild.engine.selection import Decision, select_product
 from kbuild.engine.trace import MAIN, Trace
 from kbuild.errors import KbuildError
 from kbuild.settings import Settings
@@ -32,7 +32,7 @@ _PUBLISH_SECONDS = 0.04
 OnKernel = Callable[[KernelResult, int, int], None]  # a result, how many kernels have ended, and how many there are
 
 
-class Batch:
+class Build:
     def __init__(
         self,
         request: Request,
@@ -51,16 +51,14 @@ class Batch:
         with self._trace.phase("plan"):
             self._folder = folder(request.output)
             self._plan = Plan(request, settings, self._recipes, self._folder)
-        self._dispatcher = Dispatcher(
-            request, settings.timeout, self._recipes, caches, executor, self._trace, self._keep
-        )
-        self._decided: list[tuple[Ticket, Decision]] = []
+        self._scheduler = Scheduler(request, settings.timeout, self._recipes, caches, executor, self._trace, self._keep)
+        self._decided: list[tuple[PendingKernel, Decision]] = []
         self._compiled: dict[str, dict[str, str]] = {}  # for each backend, its jobs' keys by kernel
         self._ended = 0
 
     def run(self) -> Report:
         steps, warnings = self._plan.steps, self._plan.warnings
-        tickets = []
+        pending_kernels = []
         for position, step in enumerate(steps):
             if isinstance(step, KernelResult):
                 self._end(position, step)
@@ -69,19 +67,21 @@ class Batch:
                     position, KernelResult(step.source.name, "stale", source=step.source.label, reason=step.reason)
                 )
             else:
-                tickets.append(
-                    Ticket(position, step, contest(step, self._recipes, self._registry, self._settings.verify))
+                pending_kernels.append(
+                    PendingKernel(
+                        position, step, select_product(step, self._recipes, self._registry, self._settings.verify)
+                    )
                 )
         interrupted = True
         try:
-            if tickets:
+            if pending_kernels:
                 self._check_output()
-                self._dispatcher.start(tickets)
-                del tickets
+                self._scheduler.start(pending_kernels)
+                del pending_kernels
                 self._work()
             interrupted = False
         finally:
-            self._dispatcher.close()
+            self._scheduler.close()
             self._publish()
             warnings += self._disown_changed()
             warnings += self._caches.flush(in_haste=interrupted)
@@ -112,58 +112,60 @@ class Batch:
         allowed = self._request.seconds
         deadline = math.inf if allowed is None else self._started + allowed
         next_publishing = time.monotonic() + _PUBLISH_SECONDS
-        while self._dispatcher.is_busy:
+        while self._scheduler.is_busy:
             now = time.monotonic()
             if now >= deadline:
-                self._dispatcher.abandon(f"was not done in the {allowed:g} s that the whole batch was given")
+                self._scheduler.abandon(f"was not done in the {allowed:g} s that the whole batch was given")
                 return
             if self._decided and now >= next_publishing:
                 self._publish()
                 next_publishing = time.monotonic() + _PUBLISH_SECONDS
-            self._dispatcher.step(min(deadline - now, _PUBLISH_SECONDS))
+            self._scheduler.step(min(deadline - now, _PUBLISH_SECONDS))
 
-    def _keep(self, ticket: Ticket, decision: Decision) -> None:
+    def _keep(self, pending: PendingKernel, decision: Decision) -> None:
         """Caches what the backends answered. A failure is not kept: it may have been the machine's."""
         start = time.time()
-        for entrant in decision.entrants:
-            outcome = entrant.answer.outcome
-            verified = entrant.verdict is not None and entrant.verdict.status == "verified"
-            is_news = not entrant.answer.cached or verified > entrant.answer.verified
-            if entrant.key and not entrant.answer.cached:
-                self._compiled.setdefault(entrant.backend, {})[ticket.kernel.source.name] = entrant.key
-            if entrant.status == "wrong":
-                self._caches.discard(entrant.key)
-            elif entrant.key and entrant.status != "failed" and decision.winner and is_news:
-                refusal = outcome.reason if entrant.status == "refused" else ""
+        for attempt in decision.attempts:
+            outcome = attempt.answer.outcome
+            verified = attempt.verdict is not None and attempt.verdict.status == "verified"
+            is_news = not attempt.answer.cached or verified > attempt.answer.verified
+            if attempt.key and not attempt.answer.cached:
+                self._compiled.setdefault(attempt.backend, {})[pending.kernel.source.name] = attempt.key
+            if attempt.status == "wrong":
+                self._caches.discard(attempt.key)
+            elif attempt.key and attempt.status != "failed" and decision.winner and is_news:
+                refusal = outcome.reason if attempt.status == "refused" else ""
                 entry = Entry(outcome.files, outcome.byproducts, refusal, verified, outcome.seconds, outcome.memory)
-                self._caches.put(entrant.key, entry)
+                self._caches.put(attempt.key, entry)
         if decision.timing and decision.timing.status == "built" and not decision.timing.answer.cached:
             self._caches.put(decision.timing.key, Entry(decision.timing.answer.outcome.files, {}))
-        self._trace.add(MAIN, "store", start, time.time() - start, kernel=ticket.kernel.source.name)
-        self._decided.append((ticket, decision))
+        self._trace.add(MAIN, "store", start, time.time() - start, kernel=pending.kernel.source.name)
+        self._decided.append((pending, decision))
 
     def _publish(self) -> None:
         decided, self._decided = self._decided, []
         if not decided:
             return
-        results = {ticket: result_of(ticket.kernel, decision, self._folder) for ticket, decision in decided}
+        results = {pending: result_of(pending.kernel, decision, self._folder) for pending, decision in decided}
         try:
             with self._folder.changing(self._recipes.by_id):
                 while decided:
-                    ticket, decision = decided.pop()
-                    results[ticket] = self._publish_one(ticket.kernel, decision, results[ticket])
+                    pending, decision = decided.pop()
+                    results[pending] = self._publish_one(pending.kernel, decision, results[pending])
         except OSError as error:
-            for ticket, decision in decided:
+            for pending, decision in decided:
                 if decision.winner:
-                    results[ticket] = as_failure(results[ticket], ticket.kernel, self._unwritable(error), self._folder)
-        for ticket, result in results.items():
-            self._end(ticket.position, result)
+                    results[pending] = as_failure(
+                        results[pending], pending.kernel, self._unwritable(error), self._folder
+                    )
+        for pending, result in results.items():
+            self._end(pending.position, result)
 
-    def _publish_one(self, kernel: Kernel, decision: Decision, result: KernelResult) -> KernelResult:
+    def _publish_one(self, kernel: StaleKernel, decision: Decision, result: KernelResult) -> KernelResult:
         source, winner = kernel.source, decision.winner
         if winner is None:
-            wrong = [entrant for entrant in decision.entrants if entrant.status == "wrong"]
-            if any(self._folder.holds(source.name, entrant.answer.outcome.files) for entrant in wrong):
+            wrong = [attempt for attempt in decision.attempts if attempt.status == "wrong"]
+            if any(self._folder.holds(source.name, attempt.answer.outcome.files) for attempt in wrong):
                 self._folder.withdraw(source.name)
                 return result._replace(kept_old=False)
             return result

@@ -1,0 +1,1 @@
+"""Jobs on this host: a pool of forked workers, each watched for its time and memory."""
