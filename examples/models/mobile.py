@@ -20,7 +20,11 @@ class Block(nn.Cell):
         super().__init__()
         wide, self.is_residual = EXPANSION * before, stride == 1 and before == after
         self.branch = nn.SequentialCell(
-            *normed(before, wide, 1), nn.ReLU6(), *normed(wide, wide, 3, stride, wide), nn.ReLU6(), *normed(wide, after, 1)
+            *normed(before, wide, 1),
+            nn.ReLU6(),
+            *normed(wide, wide, 3, stride, wide),
+            nn.ReLU6(),
+            *normed(wide, after, 1),
         )
 
     def construct(self, x):

@@ -14,7 +14,18 @@ import time
 import mindspore as ms
 import numpy as np
 
-MODELS = ("perceptron", "convnet", "transformer", "lstm", "wide_deep", "decoder", "encoder", "resnet", "mobile", "custom")
+MODELS = (
+    "perceptron",
+    "convnet",
+    "transformer",
+    "lstm",
+    "wide_deep",
+    "decoder",
+    "encoder",
+    "resnet",
+    "mobile",
+    "custom",
+)
 
 
 def train(name, size, steps):

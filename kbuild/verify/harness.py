@@ -72,14 +72,14 @@ class Harness:
         self._code.invoke(f"inttoptr (i64 {_address_of(function)} to ptr)", operands)
 
     def _increment(self, position: int) -> Value:
-        return self._code.emit(f"atomicrmw add {self._word(position)}, i64 1 seq_cst", "i64") + 1
+        return self._code.update_atomic("add", self._word(position), 1) + 1
 
     def _wait_for(self, position: int, goal: Value) -> None:
         code = self._code
 
         def poll(tries: list[Value]) -> tuple[list[Value], Value]:
             code.only_if(tries[0] > 10_000, lambda: self._call_libc("sched_yield"))
-            return [tries[0] + 1], code.emit(f"load atomic i64, {self._word(position)} acquire, align 8", "i64") < goal
+            return [tries[0] + 1], code.load_atomic(self._word(position)) < goal
 
         code.repeat([code.constant(0, "i64")], poll)
 
@@ -106,7 +106,7 @@ class Harness:
                 code.constant(self._threads, "i32"),
                 code.load(self._word(_DATA), "ptr"),
             ]
-            wanted = code.emit(f"icmp ne {task}, null", "i1")
+            wanted = ~task.is_null()
             code.only_if(wanted, lambda: code.invoke(task.name, share, "i32"))
             self._increment(_FINISHED)
             return [number[0] + 1], wanted

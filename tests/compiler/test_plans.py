@@ -75,7 +75,7 @@ def test_an_optimizer_step_is_one_loop_with_no_workspace():
         *(sketch.op("Assign", *pair, shape=[1]) for pair in ((moment, velocity), (weight, updated)))
     )
     program = program_of(description)
-    assert (len(program.steps), program.scratch_bytes) == (1, 0)
+    assert (len(program.steps), program.shared_bytes) == (1, 0)
     assert assert_right(description).status == "verified"
 
 
@@ -96,7 +96,7 @@ def test_a_long_graph_is_cut_into_short_functions_that_reuse_their_workspace():
     description = long_graph(3000, 64)
     program = program_of(description)
     assert max(function.count("\n") for function in program.ir.split("define")) < 2500
-    assert program.scratch_bytes <= 24 * 64 * 64 * 4
+    assert program.shared_bytes <= 24 * 64 * 64 * 4
     assert assert_right(description).status == "verified"
 
 
@@ -105,7 +105,7 @@ def test_a_broadcast_right_operand_is_packed_once(rows):
     sketch = Sketch()
     a, b = sketch.input([8192, 4, rows, 1024]), sketch.input([1, 4, 1024, 256])
     description = sketch.parse(sketch.op("BatchMatMul", a, b, shape=[8192, 4, rows, 256]))
-    assert program_of(description).scratch_bytes <= 4 * 1024 * 256 * 4
+    assert program_of(description).shared_bytes <= 4 * 1024 * 256 * 4
 
 
 def test_views_of_views_do_not_multiply_the_work():

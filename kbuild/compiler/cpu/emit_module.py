@@ -1,95 +1,163 @@
 """Schedules every stage, and gathers the tasks into the functions that a kernel runs one after the other."""
 
 import itertools
+from collections import Counter
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from kbuild.compiler.cpu import schedules
 from kbuild.compiler.cpu.frame import Frame, Task
+from kbuild.compiler.cpu.plan import MOST_PIECES, MOST_THREADS
 from kbuild.compiler.cpu.target import Target
-from kbuild.compiler.ir.nest import Stage
+from kbuild.compiler.ir.nest import Stage, signature
+from kbuild.compiler.ir.nodes import Buffer
 from kbuild.compiler.llvm import conversions
 from kbuild.compiler.llvm.builder import FUNCTION_LINES, Code, Value
+from kbuild.compiler.llvm.index_math import Index, as_value
 from kbuild.compiler.passes import plan_memory
 
-_PARALLEL_CYCLES = 16_000  # less work than this is done before other threads have woken
+_LAUNCH_CYCLES = 16_000  # less work than this is done before other threads have woken
+_WAKING_CYCLES = 40_000  # for each thread, in the middle of a model, where it may be asleep
+_SHARE_CYCLES = 3_000  # for each thread that is already running
+_PIECE_CYCLES = 200_000  # a longer share is cut into pieces, so that a fast thread can take some from a slow one
+_THREADS_WITH_PRIVATE_BUFFERS = 32
+_SMALL_TASK_CYCLES = 2_000  # a call would cost more than a copy of its code
+
+
+class Step(NamedTuple):
+    name: str  # of its function; see `plan.Step`
+    threads: int
+    pieces: int
+    stages: list[Stage]  # those that it does a part of
 
 
 class Program(NamedTuple):
-    """A serial function is `f(arguments, workspace)`. One for `launch` gets that pair through its `data`."""
-
     ir: str
-    steps: list[tuple[str, bool]]  # each function, and whether it runs on every thread
-    scratch_bytes: int
+    steps: list[Step]
+    shared_bytes: int
+    private_bytes: int
+    worthwhile_threads: int
     schedules: list[str]
-    block_dim: int  # the most blocks that one launch shares out
+    block_dim: int  # the most blocks that one step shares out
+
+
+class _Work(NamedTuple):
+    task: Task
+    stage: Stage
+    key: Hashable  # equal for tasks that differ only in their buffers
 
 
 def write_program(levels: list[list[Stage]], target: Target, pinned: str | None = None) -> Program:
     names: set[str] = set()
-    phases: list[list[Task]] = []  # the tasks of one phase do not depend on one another
+    phases: list[list[_Work]] = []  # the tasks of one phase do not depend on one another
+    is_alone = len(levels) == 1 and len(levels[0]) == 1
     for stages in levels:
-        chosen = [schedules.choose(stage, target, pinned) for stage in stages]
-        names.update(name for name, _ in chosen)
-        phases += [list(filter(None, tasks)) for tasks in itertools.zip_longest(*(tasks for _, tasks in chosen))]
+        sequences = []
+        for stage in stages:
+            name, tasks = schedules.choose(stage, target, pinned)
+            names.add(name)
+            shape = None if is_alone else signature(stage)
+            sequences.append([_Work(task, stage, (shape, position)) for position, task in enumerate(tasks)])
+        phases += [list(filter(None, phase)) for phase in itertools.zip_longest(*sequences)]
     writer = _Writer(Code(target), phases)
-    return Program(writer.code.text(), writer.steps, writer.scratch_bytes, sorted(names), writer.block_dim)
+    sizes = (writer.shared_bytes, writer.private_bytes)
+    return Program(writer.code.text(), writer.steps, *sizes, writer.worthwhile_threads, sorted(names), writer.block_dim)
+
+
+def _threads_for(phase: list[_Work]) -> int:
+    divisible = [work.task for work in phase if work.task.blocks > 1]
+    blocks, cycles = max((task.blocks for task in divisible), default=1), sum(task.cycles for task in divisible)
+    return max(1, min(blocks, int(cycles / _SHARE_CYCLES)))
 
 
 class _Writer:
-    def __init__(self, code: Code, phases: list[list[Task]]) -> None:
+    def __init__(self, code: Code, phases: list[list[_Work]]) -> None:
         self.code = code
-        self.steps: list[tuple[str, bool]] = []
-        self.block_dim = 1
-        used = [[buffer for task in tasks for buffer in task.buffers] for tasks in phases]
-        self._offsets, self.scratch_bytes = plan_memory.place(used)
-        buffers = dict.fromkeys(itertools.chain.from_iterable(used))
-        self._tables = {x: conversions.table(code, x.values, x.dtype) for x in buffers if x.values is not None}
-        serial: list[Task] = []
-        for tasks in phases:
-            threaded = [task for task in tasks if task.blocks > 1]
-            if sum(task.cycles for task in threaded) < _PARALLEL_CYCLES:
-                serial += tasks
+        self.steps: list[Step] = []
+        self._lay_out(phases)
+        self._repeats = Counter(work.key for phase in phases for work in phase)
+        self._functions: dict[Hashable, str] = {}
+        shared = [work.task for phase in phases if _threads_for(phase) > 1 for work in phase if work.task.blocks > 1]
+        cycles = sum(task.cycles for task in shared)
+        most = 1 if cycles < _LAUNCH_CYCLES else _THREADS_WITH_PRIVATE_BUFFERS if self.private_bytes else MOST_THREADS
+        self.worthwhile_threads = max(1, min(most, int(cycles / _WAKING_CYCLES)))
+        self.block_dim = min(2**31 - 1, max(task.blocks for task in shared)) if most > 1 else 1
+        serial: list[_Work] = []
+        for phase in phases:
+            threads = min(most, _threads_for(phase))
+            if threads == 1:
+                serial += phase
                 continue
-            self._functions(serial + [task for task in tasks if task.blocks == 1], threaded=False)
-            self._functions(threaded, threaded=True)
+            self._add_steps(serial + [work for work in phase if work.task.blocks == 1], 1)
+            self._add_steps([work for work in phase if work.task.blocks > 1], threads)
             serial = []
-            self.block_dim = min(2**31 - 1, max(self.block_dim, *(task.blocks for task in threaded)))
-        self._functions(serial, threaded=False)
+        self._add_steps(serial, 1)
         if not self.steps:
-            self._function([], threaded=False)
+            self._add_step([], 1)
 
-    def _functions(self, tasks: list[Task], threaded: bool) -> None:
-        waiting = tasks[::-1]
+    def _lay_out(self, phases: list[list[_Work]]) -> None:
+        used = [[buffer for work in phase for buffer in work.task.buffers] for phase in phases]
+        self._offsets, self.shared_bytes = plan_memory.place([[x for x in some if not x.is_private] for some in used])
+        self.private_bytes = 0
+        for work in itertools.chain.from_iterable(phases):
+            offsets, size = plan_memory.place([[buffer for buffer in work.task.buffers if buffer.is_private]])
+            self._offsets |= offsets
+            self.private_bytes = max(self.private_bytes, size)
+        buffers = dict.fromkeys(itertools.chain.from_iterable(used))
+        self._tables = {x: conversions.table(self.code, x.values, x.dtype) for x in buffers if x.values is not None}
+
+    def _pointer(self, buffer: Buffer) -> Value:
+        code = self.code
+        if buffer.argument is not None:  # the first argument is the callbacks
+            return code.load(code.offset(Value(code, "%arguments", "ptr"), 1 + buffer.argument, "ptr"), "ptr")
+        workspace = Value(code, "%private" if buffer.is_private else "%shared", "ptr")
+        return self._tables.get(buffer) or code.offset(workspace, self._offsets[buffer], "i8")
+
+    def _add_steps(self, works: list[_Work], threads: int) -> None:
+        waiting = works[::-1]
         while waiting:
-            self._function(waiting, threaded)
+            self._add_step(waiting, threads)
 
-    def _function(self, waiting: list[Task], threaded: bool) -> None:
-        """Takes tasks from the end of `waiting` until it is long enough."""
-        code, name = self.code, f"step{len(self.steps)}"
-        self.steps.append((name, threaded))
+    def _add_step(self, waiting: list[_Work], threads: int) -> None:
+        """Takes tasks from the end of `waiting` until its function is long enough."""
+        code, name, taken = self.code, f"step{len(self.steps)}", []
 
         def body() -> None:
-            arguments, scratch = Value(code, "%arguments", "ptr"), Value(code, "%scratch", "ptr")
-            if threaded:
-                shared = Value(code, "%shared", "ptr")
-                arguments, scratch = code.load(shared, "ptr"), code.load(code.offset(shared, 1, "ptr"), "ptr")
-            frame, limit = Frame(arguments, scratch, self._offsets, self._tables), code.length + FUNCTION_LINES
+            limit = code.length + FUNCTION_LINES
             while waiting and code.length < limit:
-                task = waiting.pop()
-                if threaded:
-                    _emit_share(frame, task)
+                taken.append(waiting.pop())
+                if threads > 1:
+                    self._emit_share(taken[-1])
                 else:
-                    task.emit(frame, 0, task.blocks)
+                    self._emit(taken[-1], 0, taken[-1].task.blocks)
 
-        if threaded:
-            code.function(f"i32 @{name}(i32 %id, i32 %count, ptr %shared)", body, "i32 0")
-        else:
-            code.function(f"void @{name}(ptr %arguments, ptr %scratch)", body)
+        code.function(f"void @{name}(ptr %arguments, ptr %shared, ptr %private, i64 %share, i64 %shares)", body)
+        pieces = int(sum(work.task.cycles for work in taken) / _PIECE_CYCLES) if threads > 1 else 1
+        self.steps.append(Step(name, threads, max(1, min(MOST_PIECES, pieces)), [work.stage for work in taken]))
 
+    def _emit_share(self, work: _Work) -> None:
+        share, shares = (Value(self.code, name, "i64") for name in ("%share", "%shares"))
+        start = share * work.task.blocks
+        first, stop = start.binary("udiv", shares), (start + work.task.blocks).binary("udiv", shares)
+        self.code.only_if(first < stop, lambda: self._emit(work, first, stop))
 
-def _emit_share(frame: Frame, task: Task) -> None:
-    code = frame.code
-    thread, threads = (Value(code, name, "i32").convert("zext", "i64") for name in ("%id", "%count"))
-    start = thread * task.blocks
-    first, stop = start.binary("udiv", threads), (start + task.blocks).binary("udiv", threads)
-    code.only_if(first < stop, lambda: task.emit(frame, first, stop))
+    def _emit(self, work: _Work, first: Index, stop: Index) -> None:
+        code, task = self.code, work.task
+        if self._repeats[work.key] == 1 or task.cycles < _SMALL_TASK_CYCLES:
+            task.emit(Frame(code, self._pointer), first, stop)
+            return
+        buffers = list(dict.fromkeys(task.buffers))
+        if work.key not in self._functions:
+            self._functions[work.key] = self._define(task, buffers)
+        code.invoke(
+            self._functions[work.key], [as_value(code, first), as_value(code, stop), *map(self._pointer, buffers)]
+        )
+
+    def _define(self, task: Task, buffers: list[Buffer]) -> str:
+        """One function for all the equal tasks, such as those of a model's layers."""
+        code, name = self.code, f"@task{len(self._functions)}"
+        pointers = {buffer: Value(code, f"%buffer{position}", "ptr") for position, buffer in enumerate(buffers)}
+        bounds = [Value(code, "%first", "i64"), Value(code, "%stop", "i64")]
+        parameters = ", ".join(map(str, [*bounds, *pointers.values()]))
+        code.function(f"void {name}({parameters})", lambda: task.emit(Frame(code, pointers.__getitem__), *bounds))
+        return name

@@ -4,105 +4,135 @@ They are the same for every kernel and follow a plan that lies just after them, 
 """
 
 import functools
-import struct
 from collections.abc import Callable
 
-from kbuild.compiler.cpu import syscalls
-from kbuild.compiler.cpu.elf import Image
+from kbuild.compiler.cpu import plan, syscalls, team
+from kbuild.compiler.cpu.elf import Image, SharedData
 from kbuild.compiler.cpu.emit_module import Program
 from kbuild.compiler.cpu.link import Linked, link
 from kbuild.compiler.cpu.target import Target
 from kbuild.compiler.llvm import codegen
 from kbuild.compiler.llvm.builder import Code, Value
-from kbuild.compiler.llvm.index_math import Index, count
 from kbuild.compiler.passes.plan_memory import ALIGNMENT, STACK_BYTES
 
-_LAUNCH, _MALLOC, _FREE = range(3)  # in the table of callbacks
+# A process that has loaded kbuild's runtime has this table. Each word that is set there replaces the caller's callback.
+RUNTIME_TABLE = "kbuild_runtime_1"
+LAUNCH, ALLOCATE, RELEASE, OBSERVE = CALLBACKS = range(4)
 _MOST_THREADS = 2048  # below the first block of any of glibc's heaps
-_PLAN = struct.Struct("<qq")  # the workspace's bytes, and the number of steps
-_STEP = struct.Struct("<qq")  # its function's distance from the plan, and whether it runs on every thread
+
+Launch = Callable[[Value, Value], object]
 
 
 def static_image(name: str, program: Program, target: Target) -> Image:
     entries = entry_points(target)
-    plan_size = _PLAN.size + _STEP.size * len(program.steps)
-    own = link(codegen.object_code(program.ir, target), len(entries.code) + plan_size)
-    plan = _PLAN.pack(program.scratch_bytes, len(program.steps))
-    for function, threaded in program.steps:
-        plan += _STEP.pack(own.functions[function].start - len(entries.code), threaded)
-    first, threaded = program.steps[0]
-    needs_plan = threaded or len(program.steps) > 1 or program.scratch_bytes
+    start = len(entries.code)
+    own = link(codegen.object_code(program.ir, target), start + plan.size_of(len(program.steps)))
+    steps = [plan.Step(own.functions[step.name].start - start, step.threads, step.pieces) for step in program.steps]
+    threads = max(step.threads for step in steps)
+    sizes = (program.shared_bytes, program.private_bytes)
+    table = plan.packed(plan.Header(0, *sizes, threads, program.worthwhile_threads, len(steps)), steps)
+    needs_plan = threads > 1 or len(steps) > 1 or any(sizes)
     exports = {
-        f"{name}_kernel": entries.functions["first"] if needs_plan else own.functions[first],
+        f"{name}_kernel": entries.functions["first"] if needs_plan else own.functions[program.steps[0].name],
         name: entries.functions["second"],
     }
-    return Image(target.arch, entries.code + plan + own.code, exports)
+    runtime = SharedData(RUNTIME_TABLE, 8 * len(CALLBACKS), start) if name != RUNTIME_TABLE else None
+    return Image(target.arch, entries.code + table + own.code, exports, runtime)
 
 
 @functools.cache
 def entry_points(target: Target) -> Linked:
     code = Code(target)
     code.lines.append("@plan = external hidden constant i64")
-    code.function("void @first(ptr %arguments)", lambda: _first_convention(code))
-    code.function("void @second(ptr %callbacks, ptr %threads, ptr %tensors)", lambda: _second_convention(code))
+    table = Value(code, "@plan", "ptr")
+    member = team.define_member(code, table)
+    code.function("void @first(ptr %arguments)", lambda: _first_convention(table, member))
+    code.function("void @second(ptr %callbacks, ptr %threads, ptr %tensors)", lambda: _second_convention(table, member))
     return link(codegen.object_code(code.text(), target), end_symbol="plan")
 
 
-def _first_convention(code: Code) -> None:
-    arguments, zero = Value(code, "%arguments", "ptr"), code.constant(0, "i32")
+def shared_data(reference: Value) -> Value:
+    """The address of an image's `SharedData`."""
+    code = reference.code
+    return code.load(code.offset(reference, code.load(reference, "i64"), "i8"), "ptr")
+
+
+def _from_runtime(table: Value) -> list[Value]:
+    """Null where the runtime has nothing, and all of them in an object file."""
+    code = table.code
+
+    def read() -> list[Value]:
+        words = shared_data(table)
+        return [code.load(code.offset(words, position, "ptr"), "ptr") for position in CALLBACKS]
+
+    return code.when(~plan.read_header(table, "runtime").equals(0), read, [Value(code, "null", "ptr")] * len(CALLBACKS))
+
+
+def _first_convention(table: Value, member: Value) -> None:
+    code = table.code
+    arguments = Value(code, "%arguments", "ptr")
 
     def callback(position: int) -> str:
         return code.load(code.offset(code.load(arguments, "ptr"), position, "ptr"), "ptr").name
 
     _follow_plan(
+        table,
         arguments,
-        launch=lambda function, shared: code.invoke(callback(_LAUNCH), [function, shared, zero], "i32"),
-        allocate=lambda size: code.invoke(callback(_MALLOC), [size], "ptr"),
-        release=lambda block, _: code.invoke(callback(_FREE), [block]),
+        member,
+        launch=lambda task, state: code.invoke(callback(LAUNCH), [task, state, code.constant(0, "i32")], "i32"),
+        allocate=lambda size: code.invoke(callback(ALLOCATE), [size], "ptr"),
+        release=lambda block, _: code.invoke(callback(RELEASE), [block]),
     )
 
 
-def _second_convention(code: Code) -> None:
+def _second_convention(table: Value, member: Value) -> None:
+    code = table.code
     callbacks, threads, tensors = (Value(code, name, "ptr") for name in ("%callbacks", "%threads", "%tensors"))
     thread_count = code.load(threads, "i32")
     # Where MindSpore has worked out an unknown size, it sends a static description but calls `f(tensors, sizes)`.
     # The count is then the low half of a pointer into the heap.
     with_sizes = thread_count.compare("ugt", _MOST_THREADS)
 
-    def launch(function: Value, shared: Value) -> None:
+    def launch(task: Value, state: Value) -> None:
         code.only_if(
             with_sizes,
-            lambda: code.invoke(function.name, [code.constant(0, "i32"), code.constant(1, "i32"), shared], "i32"),
-            lambda: code.invoke(code.load(callbacks, "ptr").name, [function, shared, shared, thread_count], "i32"),
+            lambda: code.invoke(task.name, [code.constant(0, "i32"), code.constant(1, "i32"), state], "i32"),
+            lambda: code.invoke(code.load(callbacks, "ptr").name, [task, state, state, thread_count], "i32"),
         )
 
-    _follow_plan(
-        code.offset(with_sizes.select(callbacks, tensors), -1, "ptr"), launch, syscalls.map_pages, syscalls.unmap_pages
-    )
+    arguments = code.offset(with_sizes.select(callbacks, tensors), -1, "ptr")
+    _follow_plan(table, arguments, member, launch, syscalls.map_pages, syscalls.unmap_pages)
 
 
 def _follow_plan(
+    table: Value,
     arguments: Value,
-    launch: Callable[[Value, Value], object],
+    member: Value,
+    launch: Launch,
     allocate: Callable[[Value], Value],
     release: Callable[[Value, Value], object],
 ) -> None:
-    code = arguments.code
-    plan = Value(code, "@plan", "ptr")
-    shared, on_stack = code.stack("[2 x ptr]"), code.stack(f"[{STACK_BYTES + ALIGNMENT} x i8]")
-    needed = code.load(plan, "i64")
-    large, size = needed > STACK_BYTES, needed + ALIGNMENT
-    (block,) = code.when(large, lambda: [allocate(size)], [on_stack])
+    """`launch`, `allocate` and `release` are the caller's."""
+    code, runtime = table.code, _from_runtime(table)
+    team.observe(runtime[OBSERVE], table, 0)
+    threads = plan.read_header(table, "threads")
+    needed = plan.read_header(table, "shared_bytes") + threads * plan.read_header(table, "private_bytes")
+    large, size, is_kept = needed > STACK_BYTES, needed + ALIGNMENT, ~runtime[ALLOCATE].is_null()
+    on_stack = code.stack(f"[{STACK_BYTES + ALIGNMENT} x i8]")
+    (block,) = code.when(large & ~is_kept, lambda: [allocate(size)], [on_stack])
+    (block,) = code.when(large & is_kept, lambda: [code.invoke(runtime[ALLOCATE].name, [size], "ptr")], [block])
     syscalls.stop_if_null(block)
-    scratch = code.offset(block, -block.convert("ptrtoint", "i64") & ALIGNMENT - 1, "i8")
-    code.store(shared, arguments)
-    code.store(code.offset(shared, 1, "ptr"), scratch)
+    workspace = code.offset(block, -block.convert("ptrtoint", "i64") & ALIGNMENT - 1, "i8")
 
-    def step(number: Index, _: list[Value]) -> None:
-        row = code.offset(plan, number + 1, "[2 x i64]")
-        function = code.offset(plan, code.load(row, "i64"), "i8")
-        serial = code.load(code.offset(row, 1, "i64"), "i64").equals(0)
-        code.only_if(serial, lambda: code.invoke(function.name, [arguments, scratch]), lambda: launch(function, shared))
+    def on_threads() -> None:
+        state = team.start_call(table, arguments, workspace, runtime[OBSERVE])
+        wanted = plan.read_header(table, "worthwhile_threads").convert("trunc", "i32")
+        code.only_if(
+            runtime[LAUNCH].is_null(),
+            lambda: launch(member, state),
+            lambda: code.invoke(runtime[LAUNCH].name, [member, state, wanted], "i32"),
+        )
 
-    count(code, 0, code.load(code.offset(plan, 1, "i64"), "i64"), 1, step)
-    code.only_if(large, lambda: release(block, size))
+    code.only_if(threads > 1, on_threads, lambda: team.run_alone(table, arguments, workspace, runtime[OBSERVE]))
+    code.only_if(large & ~is_kept, lambda: release(block, size))
+    code.only_if(large & is_kept, lambda: code.invoke(runtime[RELEASE].name, [block]))

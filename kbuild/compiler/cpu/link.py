@@ -7,8 +7,6 @@ from typing import NamedTuple
 from kbuild.backends.base import CompileError
 from kbuild.compiler.cpu import elf
 
-_RELOCATION = struct.Struct("<QIIq")
-
 
 class Linked(NamedTuple):
     code: bytes  # functions and then their constants
@@ -46,7 +44,7 @@ def link(data: bytes, start: int = 0, end_symbol: str | None = None) -> Linked:
     patch = _patch_x86 if machine == elf.MACHINES["x86_64"] else _patch_arm
     for section in sections:
         if section.type == elf.RELA and section.info in starts:
-            for offset, kind, symbol, addend in _RELOCATION.iter_unpack(contents(section)):
+            for offset, kind, symbol, addend in elf.RELOCATION.iter_unpack(contents(section)):
                 place = starts[section.info] + offset
                 word = int.from_bytes(image[place : place + 4], "little")
                 patched = patch(kind, word, addresses[symbol] + addend, place)

@@ -1,4 +1,4 @@
-"""Memory straight from the kernel, for calling conventions that give a kernel no `malloc`."""
+"""Linux's system calls, for code that links to no C library."""
 
 from kbuild.compiler.llvm.builder import Code, Value
 
@@ -7,26 +7,37 @@ _SYSTEM_CALL = {
     "x86_64": bytes.fromhex("4989ca 488b442408 0f05 c3"),  # mov r10, rcx; mov rax, [rsp + 8]; syscall; ret
     "aarch64": bytes.fromhex("e80306aa 010000d4 c0035fd6"),  # mov x8, x6; svc 0; ret
 }
-_MMAP_AND_MUNMAP = {"x86_64": (9, 11), "aarch64": (222, 215)}
-_READ_WRITE, _PRIVATE_ANONYMOUS = 3, 0x22
+_NUMBERS = {
+    "x86_64": {"mmap": 9, "munmap": 11, "madvise": 28, "sched_yield": 24},
+    "aarch64": {"mmap": 222, "munmap": 215, "madvise": 233, "sched_yield": 124},
+}
+_READ_WRITE, _PRIVATE_ANONYMOUS, _HUGE_PAGES = 3, 0x22, 14
 
 
-def _system_call(code: Code, which: int, *arguments: Value | int) -> Value:
-    numbered = [*arguments, *[0] * (6 - len(arguments)), _MMAP_AND_MUNMAP[code.target.arch][which]]
+def _system_call(code: Code, name: str, *arguments: Value | int) -> Value:
+    numbered = [*arguments, *[0] * (6 - len(arguments)), _NUMBERS[code.target.arch][name]]
     routine = code.table(list(_SYSTEM_CALL[code.target.arch]), "i8")  # constants are linked among the code
     return code.invoke(routine.name, [x if isinstance(x, Value) else code.constant(x, "i64") for x in numbered], "i64")
 
 
 def map_pages(size: Value) -> Value:
     """Null if there is no memory."""
-    address = _system_call(size.code, 0, 0, size, _READ_WRITE, _PRIVATE_ANONYMOUS, -1)
+    address = _system_call(size.code, "mmap", 0, size, _READ_WRITE, _PRIVATE_ANONYMOUS, -1)
     return (address < 0).select(0, address).convert("inttoptr", "ptr")
 
 
 def unmap_pages(pointer: Value, size: Value) -> None:
-    _system_call(size.code, 1, pointer, size)
+    _system_call(size.code, "munmap", pointer, size)
+
+
+def prefer_huge_pages(pointer: Value, size: Value) -> None:
+    _system_call(size.code, "madvise", pointer, size, _HUGE_PAGES)
+
+
+def yield_core(code: Code) -> None:
+    _system_call(code, "sched_yield")
 
 
 def stop_if_null(pointer: Value) -> None:
     """A kernel cannot report a failure, and to return would pass garbage on as a result."""
-    pointer.code.only_if(pointer.code.emit(f"icmp eq {pointer}, null", "i1"), pointer.code.trap)
+    pointer.code.only_if(pointer.is_null(), pointer.code.trap)

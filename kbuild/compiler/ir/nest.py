@@ -1,7 +1,7 @@
 """A loop nest: stores and reductions over one space, with every view folded into the address of a load."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from kbuild.compiler.ir import nodes
@@ -111,6 +111,26 @@ def nests_of(stage: Stage) -> list[Nest]:
     if isinstance(stage, Routine):
         return [stage.epilogue] if stage.epilogue else []
     return stage.nests if isinstance(stage, Chain) else [stage]
+
+
+def signature(stage: Stage) -> Hashable:
+    """Equal for stages that do the same to different buffers."""
+    numbers: dict[object, int] = {}
+
+    def of_buffer(x: Buffer | None) -> Hashable:
+        return x and (numbers.setdefault(x, len(numbers)), x.dtype.name, x.size, x.is_scratch, x.is_private)
+
+    def of_nest(nest: Nest) -> Hashable:
+        place = {term: position for position, term in enumerate(nest.terms)}
+        terms = tuple(
+            (t.kind, t.dtype.name, repr(t.detail), t.access, of_buffer(t.buffer), *map(place.get, t.operands))
+            for t in nest.terms
+        )
+        stores = tuple((place[x.term], of_buffer(x.buffer), x.access, x.reduction) for x in nest.stores)
+        return tuple(nest.extents), nest.in_place, terms, stores
+
+    own = (stage.detail, *map(of_buffer, (*stage.operands, stage.result))) if isinstance(stage, Routine) else ()
+    return type(stage), own, getattr(stage, "rows", 0), *map(of_nest, nests_of(stage))
 
 
 class NotAffineError(Exception):

@@ -23,15 +23,21 @@ IN_MEMORY = frozenset({MEMORY, ASSEMBLE, REDUCE, ROUTINE})
 class Buffer:
     """Memory: an argument of the kernel, a table of constants, or else a part of the workspace."""
 
-    __slots__ = ("argument", "dtype", "size", "values")
+    __slots__ = ("argument", "dtype", "is_private", "size", "values")
 
     def __init__(
-        self, dtype: DType, size: int, argument: int | None = None, values: tuple[Number, ...] | None = None
+        self,
+        dtype: DType,
+        size: int,
+        argument: int | None = None,
+        values: tuple[Number, ...] | None = None,
+        is_private: bool = False,
     ) -> None:
         self.dtype = dtype
         self.size = size
         self.argument = argument  # its position among the inputs and outputs
         self.values = values
+        self.is_private = is_private  # each thread has its own, which lasts for one task
 
     @property
     def nbytes(self) -> int:

@@ -164,6 +164,9 @@ class Value:
     def __ge__(self, other: "Operand") -> "Value":
         return self.compare("oge" if self.is_float else "sge", other)
 
+    def is_null(self) -> "Value":
+        return self.code.emit(f"icmp eq {self}, null", "i1")
+
     def equals(self, other: "Operand") -> "Value":
         return self.compare("oeq" if self.is_float else "eq", other)
 
@@ -234,10 +237,10 @@ class Code:
 
     # Memory. Nothing is taken to be aligned.
 
-    def stack(self, kind: str) -> Value:
+    def stack(self, kind: str, alignment: int = 16) -> Value:
         """Room for one value of this LLVM type, for as long as the function runs."""
         name = self.fresh("%v")
-        self._allocations.append(f"{name} = alloca {kind}, align 16")
+        self._allocations.append(f"{name} = alloca {kind}, align {alignment}")
         return Value(self, name, "ptr")
 
     def offset(self, pointer: Value, index: "Value | int", element: str) -> Value:
@@ -253,6 +256,15 @@ class Code:
     def store(self, pointer: Value, value: Value) -> None:
         self.lines.append(f"store {value}, {pointer}, align 1")
 
+    def load_atomic(self, pointer: Value) -> Value:
+        """A word, and with it everything that its writer had stored before."""
+        return self.emit(f"load atomic i64, {pointer} acquire, align 8", "i64")
+
+    def update_atomic(self, operation: str, pointer: Value, operand: "Value | int") -> Value:
+        """Applies `add`, `max` or `xchg` to a word, and gives what it held before."""
+        word = operand if isinstance(operand, Value) else self.constant(operand, "i64")
+        return self.emit(f"atomicrmw {operation} {pointer}, {word} acq_rel", "i64")
+
     def pack(self, scalars: Sequence[Value], lanes: int) -> Value:
         """A vector that starts with these scalars, and repeats the first in the other lanes."""
         vector = scalars[0].splat(lanes)
@@ -262,14 +274,15 @@ class Code:
 
     # Control flow
 
-    def function(self, header: str, body: Callable[[], object], result: str = "void") -> None:
-        """Defines a function. `body` emits its instructions, and `result` is what it returns."""
-        outer, self.lines, self._allocations = self.lines, [], []
-        body()
+    def function(self, header: str, body: Callable[[], object], result: str | None = "void") -> None:
+        """Defines a function. `body` emits its instructions. It returns `result`, or if that is None, what `body` does."""
+        outer, self.lines, self._allocations = (self.lines, self._allocations), [], []
+        returned = body()
+        result = result or str(returned)
         self._top_level.append(
             [f"define dso_local {header} nounwind align 64 {{", self._allocations, self.lines, f"ret {result}", "}"]
         )
-        self.lines = outer
+        self.lines, self._allocations = outer
 
     def outline(self, body: Callable[[], object], outside: Mapping[str, Value]) -> None:
         """Runs `body` in a function of its own. `outside` holds, by name, the values that it may use from this one."""

@@ -1,0 +1,44 @@
+"""The table that a static kernel's entry points follow: its workspace, and its steps in order."""
+
+import struct
+from typing import NamedTuple
+
+from kbuild.compiler.llvm.builder import Value
+
+MOST_THREADS = 64
+MOST_PIECES = 8
+
+
+class Header(NamedTuple):
+    runtime: int  # the distance to the address of the runtime's table; see `elf.SharedData`
+    shared_bytes: int  # of the workspace, for all threads
+    private_bytes: int  # of the workspace, for each thread
+    threads: int  # the most that any step can use
+    worthwhile_threads: int  # the most that are worth waking in the middle of a model
+    steps: int
+
+
+class Step(NamedTuple):
+    """Its function is `f(arguments, shared, private, share, shares)`, and does one of `threads * pieces` shares."""
+
+    function: int  # its distance from the plan
+    threads: int
+    pieces: int
+
+
+def packed(header: Header, steps: list[Step]) -> bytes:
+    words = [*header, *(word for step in steps for word in step)]
+    return struct.pack(f"<{len(words)}q", *words)
+
+
+def size_of(steps: int) -> int:
+    return 8 * (len(Header._fields) + steps * len(Step._fields))
+
+
+def read_header(plan: Value, field: str) -> Value:
+    return plan.code.load(plan.code.offset(plan, Header._fields.index(field), "i64"), "i64")
+
+
+def read_step(plan: Value, number: Value, field: str) -> Value:
+    word = number * len(Step._fields) + (len(Header._fields) + Step._fields.index(field))
+    return plan.code.load(plan.code.offset(plan, word, "i64"), "i64")
