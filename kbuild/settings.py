@@ -21,6 +21,7 @@ class Settings(NamedTuple):
     backend: tuple[str, ...] = ()  # in the selector's order; empty: the default for each kind of device
     target: str | None = None
     select: str | None = None
+    fusion: str = "kbuild"  # who chooses the ops that are fused, under `kbuild run --fuse` and after `attach`
     verify: bool = False
     timeout: float = 300.0
     memory: int | None = None
@@ -122,6 +123,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "backend": _names,
     "target": _one_of("cpu"),
     "select": _one_of(*SELECTORS),
+    "fusion": _one_of("kbuild", "mindspore"),
     "verify": _switch,
     "timeout": _seconds,
     "memory": read_size,

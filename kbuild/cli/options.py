@@ -12,6 +12,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "backend": {"metavar": "NAME", "action": "append", "help": "a backend to use; repeat it, in the selector's order"},
     "target": {"metavar": "cpu", "help": "build for this host, whatever device a description names"},
     "select": {"metavar": "|".join(SELECTORS), "help": "how the winner is chosen"},
+    "fusion": {"metavar": "kbuild|mindspore", "help": "who chooses the ops that a running framework fuses"},
     "verify": {**_SWITCH, "help": "run each kernel against a NumPy evaluation of its graph"},
     "timeout": {"metavar": "SECONDS", "help": f"for each job (default: {Settings().timeout:g})"},
     "memory": {"metavar": "SIZE", "help": "for all running jobs, such as 4G (default: what is free)"},

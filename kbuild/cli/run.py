@@ -13,7 +13,7 @@ from kbuild import log
 from kbuild.cli.options import add_settings, setting_words, settings_from
 from kbuild.errors import KbuildError, SettingsError
 from kbuild.framework.hook import kbuild_link as link
-from kbuild.framework.session import HOOK_FOLDER, OWN_COMMAND, Session
+from kbuild.framework.session import HOOK_FOLDER, OWN_COMMAND, Session, runtime_library
 from kbuild.framework.tally import Tally
 from kbuild.settings import Settings
 
@@ -69,7 +69,10 @@ def _start_session(arguments: Namespace) -> Session:
 
     settings = settings_from(arguments)
     Engine(settings).close()  # a mistake in the settings shows now, not in the middle of the program
-    return Session(settings, {"fuse": arguments.fuse, "settings": setting_words(arguments)}, _answer)
+    # Whole clusters are for `native` alone: AKG takes minutes over one.
+    chooses = settings.fusion == "kbuild" and settings.backend[:1] in ((), ("native",))
+    options = {"fuse": arguments.fuse, "chooses": chooses and (arguments.fuse or arguments.attached)}
+    return Session(settings, options | {"settings": setting_words(arguments)}, _answer)
 
 
 def _wait_for_caller(variables: dict[str, str]) -> int:
@@ -102,6 +105,10 @@ def _answer(words: list[str], tally: Tally) -> None:
     what, subject, *descriptors = words
     if what == "note":
         tally.add("note", subject)
+        return
+    if what == "fetch":
+        with open(int(descriptors[0]), "wb") as hook:
+            hook.write(runtime_library())
         return
     session = json.loads(os.environ[link.SESSION])
     try:

@@ -13,6 +13,7 @@ from kbuild.compiler.dump import describe_graph, describe_stages
 from kbuild.compiler.llvm import codegen
 from kbuild.compiler.passes.fusion import fuse
 from kbuild.compiler.passes.lower import lower
+from kbuild.compiler.passes.rewrite import rewrite
 from kbuild.description import Graph
 
 Dump = Callable[[str, bytes], None]
@@ -22,7 +23,7 @@ def compile_graph(
     name: str, graph: Graph, target: Target, schedule: str | None = None, dump: Dump | None = None
 ) -> dict[str, bytes]:
     """The `.o`, `.so` and `.json`. `schedule` is used for every stage that it fits."""
-    levels = fuse(lower(graph))
+    levels = fuse(lower(rewrite(graph)))
     program = write_program(levels, target, schedule)
     if dump:
         _dump_stages(dump, graph, program.ir, target)

@@ -38,11 +38,11 @@ def with_extent(shape: Shape, axis: int, *extents: int) -> Shape:
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, first_id: int = 0) -> None:
         self.ops: list[Op] = []
         self.producers: dict[int, Op] = {}  # by the id of the result
         self.origin = 0
-        self._ids = itertools.count()
+        self._ids = itertools.count(first_id)
 
     def tensor(self, shape: Shape, dtype: DType, value: tuple[Number, ...] | None = None) -> Tensor:
         if math.prod(filter(None, shape)) * dtype.size > MAX_TENSOR_BYTES:
@@ -51,9 +51,12 @@ class Builder:
 
     def add(self, name: str, inputs: Iterable[Tensor], shape: Shape, dtype: DType, **attrs: Any) -> Tensor:
         output = self.tensor(shape, dtype)
-        self.ops.append(Op(name, tuple(inputs), output, attrs, self.origin))
-        self.producers[output.id] = self.ops[-1]
+        self.append(Op(name, tuple(inputs), output, attrs, self.origin))
         return output
+
+    def append(self, op: Op) -> None:
+        self.ops.append(op)
+        self.producers[op.output.id] = op
 
     def constant(self, values: Sequence[Number], dtype: DType, shape: Shape = (1,)) -> Tensor:
         if dtype.kind == "c":
@@ -80,6 +83,10 @@ class Builder:
         if inputs[0].dtype.kind == "c" or (inputs[0].dtype == BOOL and name in ARITHMETIC):
             raise UnsupportedOpError(f"is not defined on {inputs[0].dtype}")
         dtype = BOOL if name in COMPARISONS or name in FLOAT_TESTS else inputs[0].dtype
+        return self.elementwise(name, inputs, dtype)
+
+    def elementwise(self, name: str, inputs: Sequence[Tensor], dtype: DType) -> Tensor:
+        """On operands that already have the right types."""
         return self.add(name, inputs, broadcast_shapes([tensor.shape for tensor in inputs]), dtype)
 
     def select(self, condition: Tensor, if_true: Operand, if_false: Operand) -> Tensor:
@@ -161,6 +168,11 @@ class Builder:
     def take(self, x: Tensor, axis: int, pick: range) -> Tensor:
         return self.slice(x, [pick if position == axis else range(n) for position, n in enumerate(x.shape)])
 
+    def windows(self, x: Tensor, counts: Sequence[int], sizes: Shape, strides: Shape, dilations: Shape) -> Tensor:
+        """So many positions of a window, which all lie inside the image."""
+        shape = (x.shape[0], *counts, *sizes, x.shape[3])
+        return self.add("Windows", (x,), shape, x.dtype, strides=strides, dilations=dilations)
+
     def concat(self, pieces: Sequence[Tensor], axis: int) -> Tensor:
         first = pieces[0].shape
         axis = normal_axis(axis, len(first))
@@ -215,17 +227,6 @@ class Builder:
         batch = broadcast_shapes([a.shape[:-2], b.shape[:-2]])
         a, b = (self.reshape(x, (1,) * (len(batch) + 2 - len(x.shape)) + x.shape) for x in self._summands(a, b))
         return self.add("MatMul", (a, b), (*batch, a.shape[-2], b.shape[-1]), a.dtype)
-
-    def conv2d(self, x: Tensor, weights: Tensor, strides: Shape, dilations: Shape) -> Tensor:
-        if x.shape[3] != weights.shape[2]:
-            raise InvalidOpError(f"the input has {x.shape[3]} channels, but the weights have {weights.shape[2]}")
-        if min(*strides, *dilations, *weights.shape[:2]) < 1:
-            raise InvalidOpError("strides, dilations and the window must be at least 1")
-        windows = zip(x.shape[1:3], weights.shape, strides, dilations)
-        extents = [max(0, (n - (k - 1) * dilation - 1) // stride + 1) for n, k, stride, dilation in windows]
-        x, weights = self._summands(x, weights)
-        shape = (x.shape[0], *extents, weights.shape[3])
-        return self.add("Conv2D", (x, weights), shape, x.dtype, strides=strides, dilations=dilations)
 
     def _summands(self, *operands: Tensor) -> list[Tensor]:
         tensors = self._unify(operands)

@@ -8,6 +8,7 @@ Every op in it is a primitive: pure, with one output, and with operands already 
 | `Reshape`, `BroadcastTo` | x | |
 | `Transpose` | x | `perm` |
 | `Slice` | x, of the output's rank | `begin`, `steps` (may be negative); the counts are the output's shape |
+| `Windows` | x [N, H, W, C]; the output is [N, OH, OW, KH, KW, C] | `strides`, `dilations`, each (h, w) |
 | `Concat` | any number | `axis` |
 | `Pad` | x, a value of shape [1] | `head`; the tails follow from the output's shape |
 | `Iota` | none: 0, 1, 2... along the output's only axis | |
@@ -16,10 +17,9 @@ Every op in it is a primitive: pure, with one output, and with operands already 
 | `REDUCTIONS` | x; the output keeps reduced axes as 1. NaN wins in a maximum or a minimum | `axes`, sorted |
 | `CumSum`, `CumProd` | x | `axis`, `exclusive`, `reverse` |
 | `MatMul` | a [..., M, K], b [..., K, N] of one rank; leading axes broadcast | |
-| `Conv2D` | x [N, H, W, C], weights [KH, KW, C, O]; no padding | `strides`, `dilations`, each (h, w) |
 
-Complex types reach only `Complex`, `CReal`, `CImag` and the ops that move data. Reductions, scans, `ScatterAdd`,
-`MatMul` and `Conv2D` never see a 16-bit float: they compute in float32, and a `Cast` follows.
+Complex types reach only `Complex`, `CReal`, `CImag` and the ops that move data. Reductions, scans, `ScatterAdd`
+and `MatMul` never see a 16-bit float: they compute in float32, and a `Cast` follows.
 """
 
 import math
@@ -33,6 +33,8 @@ Shape = tuple[int, ...]
 # `ELEMENTWISE`, `REDUCTIONS`, `Transpose`, `BroadcastTo` (which keeps it), `Reshape` (see `same_layout`), and `Iota`,
 # which then has an operand and an `axis` of it to take the extent from.
 UNKNOWN = -1
+# The permutations from [N, C, H, W] to [N, H, W, C], and back.
+CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
 # Defined on floats only.
 TRANSCENDENTAL = frozenset({

@@ -63,7 +63,7 @@ def _describe(name: str, document: dict[str, Any]) -> Description:
     if len(listed) > MAX_OPS:
         raise DescriptionError("op_desc", f"has {len(listed):,} ops; the limit is {MAX_OPS:,}")
     ops = [read_op(op, position) for position, op in enumerate(listed)]
-    translation = Translation(read_inputs(document), ops, read_outputs(document), target or {}, version)
+    translation = Translation(read_inputs(document), ops, read_outputs(document), target or {}, version, process)
     graph = translation.run()
     digest = canonical.digest(document)
     return Description(name, process, document, digest, translation.dynamic, graph, translation.unsupported)

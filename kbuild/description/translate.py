@@ -27,9 +27,10 @@ class Translation:
         outputs: list[WrittenTensor],
         target_info: Mapping[str, Any],
         version: int = 0,
+        process: str = "cpu",
     ) -> None:
         self._inputs, self._ops, self._outputs = inputs, ops, outputs
-        self.target_info, self.version = target_info, version
+        self.target_info, self.version, self.process = target_info, version, process
         self.builder = Builder()
         self.unsupported = ""
         every = (*inputs, *(tensor for op in ops for tensor in (*op.inputs, *op.outputs) if tensor.value is None))

@@ -1,6 +1,7 @@
 """One `kbuild run`: a warm process that forks to answer each call of the hook, and the variables that lead to it."""
 
 import contextlib
+import functools
 import gc
 import importlib
 import json
@@ -89,6 +90,13 @@ class Session:
             connection.sendall(b".")
 
 
+@functools.cache
+def runtime_library() -> bytes:
+    from kbuild.runtime.services import library
+
+    return library()
+
+
 def _warm(settings: Settings) -> None:
     """Does what a first kernel would wait for, while the program is still importing MindSpore."""
     from kbuild.backends.base import Job
@@ -100,6 +108,7 @@ def _warm(settings: Settings) -> None:
     native.identity()
     native.prepare()
     native.compile(Job(parse(sample_description("cpu"))))
+    runtime_library()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # a process that forks must have no threads
     for module in (*_LOADED_LATE, *["kbuild.verify"] * settings.verify):
         importlib.import_module(module)

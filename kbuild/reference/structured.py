@@ -72,14 +72,10 @@ def _matmul(op: Op, a: Array, b: Array) -> Array:
     return np.asarray(a.astype(_accumulator(a)) @ b.astype(_accumulator(b)))
 
 
-def _conv2d(op: Op, x: Array, weights: Array) -> Array:
+def _windows(op: Op, x: Array) -> Array:
     (down, across), (tall, wide) = op.attrs["strides"], op.attrs["dilations"]
-    _, height, width, _ = op.output.shape
-    result = np.zeros(op.output.shape, _accumulator(x))
-    for row, column in np.ndindex(weights.shape[:2]):
-        seen = x[:, row * tall :: down, column * wide :: across][:, :height, :width]
-        result += _matmul(op, seen, weights[row, column])
-    return result
+    rows, columns, tap_rows, tap_columns = np.ix_(*map(np.arange, op.output.shape[1:5]))
+    return x[:, rows * down + tap_rows * tall, columns * across + tap_columns * wide]
 
 
 MOVES: dict[str, Callable[..., Array]] = {
@@ -87,6 +83,7 @@ MOVES: dict[str, Callable[..., Array]] = {
     "BroadcastTo": lambda op, x: np.broadcast_to(x, op.output.shape),
     "Transpose": lambda op, x: x.transpose(op.attrs["perm"]),
     "Slice": _slice,
+    "Windows": _windows,
     "Concat": lambda op, *pieces: np.concatenate(pieces, op.attrs["axis"]),
     "Pad": _pad,
     "Iota": lambda op: np.arange(op.output.size),
@@ -99,6 +96,5 @@ PRODUCTS: dict[str, Callable[..., Array]] = {
     "ReduceProd": _reduce(np.multiply),
     "CumProd": _scan,
     "MatMul": _matmul,
-    "Conv2D": _conv2d,
 }
 STRUCTURED = {**MOVES, **EXTREMES, **SUMS, **PRODUCTS}

@@ -37,7 +37,7 @@ _FIRST_OPERAND = {
 }
 _PASSING = frozenset({
     "Add", "Mul", "Div", "Cast", "Maximum", "Minimum", "Select", "Pow", "Tanh", "Mod", "FloorMod", "FloorDiv",
-    "ReduceSum", "ReduceMax", "ReduceMin", "CumSum", "ScatterAdd", "MatMul", "Conv2D", *MOVES, *ROUNDING,
+    "ReduceSum", "ReduceMax", "ReduceMin", "CumSum", "ScatterAdd", "MatMul", *MOVES, *ROUNDING,
 })  # fmt: skip
 
 

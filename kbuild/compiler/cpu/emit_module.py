@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from kbuild.compiler.cpu import schedules
 from kbuild.compiler.cpu.frame import Frame, Task
-from kbuild.compiler.cpu.plan import MOST_PIECES, MOST_THREADS
+from kbuild.compiler.cpu.plan import MOST_THREADS
 from kbuild.compiler.cpu.target import Target
-from kbuild.compiler.ir.nest import Stage, signature
+from kbuild.compiler.ir.nest import Routine, Stage, signature
 from kbuild.compiler.ir.nodes import Buffer
 from kbuild.compiler.llvm import conversions
 from kbuild.compiler.llvm.builder import FUNCTION_LINES, Code, Value
@@ -70,6 +70,10 @@ def _threads_for(phase: list[_Work]) -> int:
     return max(1, min(blocks, int(cycles / _SHARE_CYCLES)))
 
 
+def _is_long(*works: _Work) -> bool:
+    return any(work.task.cycles > _PIECE_CYCLES and isinstance(work.stage, Routine) for work in works)
+
+
 class _Writer:
     def __init__(self, code: Code, phases: list[list[_Work]]) -> None:
         self.code = code
@@ -124,7 +128,8 @@ class _Writer:
 
         def body() -> None:
             limit = code.length + FUNCTION_LINES
-            while waiting and code.length < limit:
+            # A long task has a step to itself, so that its threads' shares and a profile are its own.
+            while waiting and code.length < limit and not (taken and _is_long(taken[-1], waiting[-1])):
                 taken.append(waiting.pop())
                 if threads > 1:
                     self._emit_share(taken[-1])
@@ -133,7 +138,8 @@ class _Writer:
 
         code.function(f"void @{name}(ptr %arguments, ptr %shared, ptr %private, i64 %share, i64 %shares)", body)
         pieces = int(sum(work.task.cycles for work in taken) / _PIECE_CYCLES) if threads > 1 else 1
-        self.steps.append(Step(name, threads, max(1, min(MOST_PIECES, pieces)), [work.stage for work in taken]))
+        pieces = min([pieces, *(work.task.most_pieces for work in taken)])
+        self.steps.append(Step(name, threads, max(1, pieces), [work.stage for work in taken]))
 
     def _emit_share(self, work: _Work) -> None:
         share, shares = (Value(self.code, name, "i64") for name in ("%share", "%shares"))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from kbuild.compiler.cpu.plan import MOST_PIECES
 from kbuild.compiler.ir.nodes import Buffer
 from kbuild.compiler.llvm.builder import Code, Value
 from kbuild.compiler.llvm.index_math import Index
@@ -20,3 +21,4 @@ class Task(NamedTuple):
     blocks: int
     cycles: float  # an estimate for all of them, on one thread
     buffers: Sequence[Buffer]
+    most_pieces: int = MOST_PIECES  # of one thread's share; fewer if each range of blocks has a cost of its own

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from kbuild.compiler.llvm.builder import Value, bits_of
 
+LANE_BYTES = 16  # shuffles are cheap only within this much of a register
 _NEAR = 4  # up to this stride, one wide load and a shuffle beat a load for each lane
 _PAGE, _APART = 4096, 512
 
@@ -49,6 +50,34 @@ def load(pointer: Value, element: str, stride: int, count: int, lanes: int) -> V
     wide = 1 << (length - 1).bit_length()
     span, held = load(code.offset(pointer, first, element), element, 1, length, wide), positions(length, wide)
     return span.shuffle([held.index(position * stride - first) for position in positions(count, lanes)])
+
+
+def load_turned(corner: Value, element: str, stride: int, width: int) -> list[Value]:
+    """Of `width` rows that lie `stride` apart, the first `LANE_BYTES` of columns, each in a vector.
+
+    Each register gets pieces of rows side by side, and rounds of interleaving turn every square over.
+    """
+    code, side = corner.code, 8 * LANE_BYTES // bits_of(element)
+    registers = []
+    for first in range(side):
+        pieces = [code.load(code.offset(corner, n * stride, element), element, side) for n in range(first, width, side)]
+        while len(pieces) > 1:
+            pieces = [low.shuffle(range(2 * low.lanes), high) for low, high in zip(pieces[::2], pieces[1::2])]
+        registers.append(pieces[0])
+    half = side // 2
+    masks = [
+        [square + start + lane // 2 + lane % 2 * width for square in range(0, width, side) for lane in range(side)]
+        for start in (0, half)
+    ]
+    for _ in range(side.bit_length() - 1):
+        registers = [a.shuffle(mask, b) for a, b in zip(registers[:half], registers[half:]) for mask in masks]
+    return registers
+
+
+def prefetch(pointer: Value) -> None:
+    """Into the second level of the cache. The address need not be valid."""
+    code = pointer.code
+    code.call("llvm.prefetch.p0", [pointer, *(code.constant(number, "i32") for number in (0, 2, 1))], "void")
 
 
 def store(pointer: Value, x: Value, stride: int, count: int) -> None:

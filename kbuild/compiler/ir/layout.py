@@ -49,6 +49,10 @@ class Layout(NamedTuple):
     def size(self) -> int:
         return math.prod(extent for extent, _ in self.axes)
 
+    @property
+    def last_stride(self) -> int:
+        return self.axes[-1][1] if self.axes else 0
+
     def follow(self, access: Access, extents: Sequence[int]) -> Access | None:
         """Maps an access to the tensor into one to what it lies in; None if that is not affine.
 

@@ -1,8 +1,8 @@
 """From the graph of primitives to flat nodes. Reshapes vanish, and a complex tensor becomes two real ones."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from kbuild.compiler.ir import nodes
 from kbuild.compiler.ir.layout import Access, Layout, SplitNeededError, dense_strides
@@ -114,7 +114,7 @@ class _Lowering:
             return [self._node(nodes.IOTA, dtype, size)]
         if name in REDUCTIONS:
             return [self._reduce(name, self._real(op.inputs[0]), op.inputs[0].shape, output.shape)]
-        if name in ("MatMul", "Conv2D", "ScatterAdd", "CumSum", "CumProd"):
+        if name in ("MatMul", "ScatterAdd", "CumSum", "CumProd"):
             return [self._routine(op)]
         if name == "Gather":
             return [self._gather(op, part) for part in self._parts_of(op.inputs[0])]
@@ -132,6 +132,10 @@ class _Lowering:
         if op.name == "Slice":
             steps = [step * stride for step, stride in zip(op.attrs["steps"], strides)]
             return self._view(x, Layout.of(shape, steps, _region(op.attrs["begin"], shape, strides).offset))
+        if op.name == "Windows":
+            sliding = [step * stride for step, stride in zip(op.attrs["strides"], strides[1:3])]
+            tapping = [gap * stride for gap, stride in zip(op.attrs["dilations"], strides[1:3])]
+            return self._view(x, Layout.of(shape, (strides[0], *sliding, *tapping, 1)))
         pieces = self._concatenated(op, operands) if op.name == "Concat" else self._padded(op, *operands)
         parts, layouts = zip(*(piece for piece in pieces if piece[0].size))
         return parts[0] if len(parts) == 1 else self._node(nodes.ASSEMBLE, x.dtype, op.output.size, parts, layouts)
@@ -193,7 +197,7 @@ class _Lowering:
         elif op.name == "MatMul" and 1 in shape[-2:]:
             return self._matrix_by_vector(op, *operands)
         else:
-            operands, detail = (self._matmul if op.name == "MatMul" else self._convolution)(op, *operands)
+            operands, detail = _contraction(op, *operands)
         return self._node(nodes.ROUTINE, dtype, size, operands, detail)
 
     def _matrix_by_vector(self, op: Op, a: Node, b: Node) -> Node:
@@ -205,32 +209,14 @@ class _Lowering:
             self._broadcast(b, (*right[:-2], 1, depth, columns), space),
         )
         shape = (*batches, rows, 1, columns)
-        if _strided(b, right)[1][-2] == 1:  # sum along the axis that is contiguous in memory
+        if (
+            _operand(b, right, batches, _is_strided_matrix).rows.last_stride == 1
+        ):  # sum along the axis that is contiguous in memory
             swapped = Layout.of((math.prod(batches) * rows, columns, depth), (depth * columns, 1, columns))
             lefts, rights = self._view(lefts, swapped), self._view(rights, swapped)
             space, shape = (*batches, rows, columns, depth), (*batches, rows, columns, 1)
         products = self._node(nodes.APPLY, a.dtype, lefts.size, (lefts, rights), "Mul")
         return self._reduce("ReduceSum", products, space, shape)
-
-    def _matmul(self, op: Op, a: Node, b: Node) -> tuple[tuple[Node, ...], Contraction]:
-        (left, right), (*batches, rows, columns) = (tensor.shape for tensor in op.inputs), op.output.shape
-        (source, a_strides), (b, b_strides) = _strided(a, left), _strided(b, right)
-        # Each panel reads all of the left operand, so one that jumps far at each step is better copied first.
-        jumps = abs(a_strides[-1]) * a.dtype.size >= 1024 and columns >= 128
-        a, a_strides = (a, dense_strides(left)) if jumps else (source, a_strides)
-        a_batches = Layout.of(batches, _broadcast_strides(left, left, a_strides))
-        b_batches = Layout.of(batches, _broadcast_strides(right, right, b_strides))
-        a_rows, a_depth = Layout.of([rows], a_strides[-2:]), Layout.of(left[-1:], a_strides[-1:])
-        return (a, b), Contraction(a_batches, a_rows, a_depth, b_batches, b_strides[-2], b_strides[-1], columns)
-
-    def _convolution(self, op: Op, x: Node, weights: Node) -> tuple[tuple[Node, ...], Contraction]:
-        image, window = (tensor.shape for tensor in op.inputs)
-        each, down, across, _ = dense_strides(image)
-        (step_down, step_across), (gap_down, gap_across) = op.attrs["strides"], op.attrs["dilations"]
-        rows = Layout.of(op.output.shape[:3], (each, down * step_down, across * step_across))
-        depth = Layout.of(window[:3], (down * gap_down, across * gap_across, 1))
-        weights, strides = _strided(weights, (depth.size, window[3]))
-        return (x, weights), Contraction(Layout(()), rows, depth, Layout(()), strides[0], strides[1], window[3])
 
 
 def _is_never_nan(node: Node) -> bool:
@@ -244,15 +230,52 @@ def _region(start: Sequence[int], shape: Sequence[int], strides: Sequence[int]) 
     return Layout.of(shape, strides, sum(position * stride for position, stride in zip(start, strides)))
 
 
-def _strided(node: Node, shape: Shape) -> tuple[Node, Sequence[int]]:
-    """Looks through a transpose, so that a routine reads its operand where it is."""
-    strides = dense_strides(shape)
-    if node.kind == nodes.VIEW:
+class _Operand(NamedTuple):
+    """Where a product finds its matrices."""
+
+    node: Node
+    batches: Layout
+    rows: Layout
+    columns: Layout
+
+
+def _contraction(op: Op, a: Node, b: Node) -> tuple[tuple[Node, ...], Contraction]:
+    batches = op.output.shape[:-2]
+    left, right = _operand(a, op.inputs[0].shape, batches), _operand(b, op.inputs[1].shape, batches, _is_strided_matrix)
+    b_strides = (right.rows.last_stride, right.columns.last_stride)
+    detail = Contraction(left.batches, left.rows, left.columns, right.batches, *b_strides, op.output.shape[-1])
+    return (left.node, right.node), detail
+
+
+def _is_strided_matrix(x: _Operand) -> bool:
+    return len(x.rows.axes) < 2 and len(x.columns.axes) < 2 and 1 in (x.rows.last_stride, x.columns.last_stride)
+
+
+def _operand(
+    node: Node, shape: Shape, batches: Sequence[int], suits: Callable[[_Operand], bool] = lambda _: True
+) -> _Operand:
+    """Looks through as many views as suit, so that a product reads a transpose or a window where it is."""
+    whole = (*batches, *shape[-2:])
+    extents, strides = list(whole), _broadcast_strides(shape, whole)
+    parts, offset = [*[0] * len(batches), 1, 2], 0  # whether each dimension is of the batches, rows or columns
+
+    def here() -> _Operand:
+        axes = [[(n, step) for n, step, own in zip(extents, strides, parts) if own == part] for part in range(3)]
+        layouts = [Layout.of([n for n, _ in some], [step for _, step in some]) for some in axes]
+        return _Operand(node, layouts[0]._replace(offset=offset), *layouts[1:])
+
+    found = here()
+    while node.kind == nodes.VIEW:
         try:
-            moving = tuple(_broadcast_strides(shape, shape))
-            access = node.detail.follow(Access(0, moving), shape)
-        except SplitNeededError:
-            access = None
-        if access and not access.offset:
-            return node.operands[0], access.strides
-    return node, strides
+            access = node.detail.follow(Access(offset, tuple(strides)), extents)
+        except SplitNeededError as split:
+            dim = split.dim
+            extents[dim : dim + 1] = extents[dim] // split.inner, split.inner
+            strides.insert(dim, strides[dim] * split.inner)
+            parts.insert(dim, parts[dim])
+            continue
+        if access is None:
+            break
+        node, offset, strides = node.operands[0], access.offset, list(access.strides)
+        found = deeper if suits(deeper := here()) else found
+    return found

@@ -47,6 +47,11 @@ def _relu6(call: Call, x: Term) -> Term:
     return x.apply("Maximum", 0).apply("Minimum", 6)
 
 
+@formula("ReLU6Grad")
+def _relu6_grad(call: Call, dy: Term, x: Term) -> Term:
+    return (x > 0).apply("And", x.apply("LessEqual", 6)).choose(dy, 0)
+
+
 @formula("LeakyReLUExt", parameters=1)
 def _leaky_relu(call: Call, x: Term) -> Term:
     return (x < 0).choose(x * scalar(call, "negative_slope", 1, 0.01), x)
@@ -128,6 +133,16 @@ def _hard_sigmoid(call: Call, x: Term) -> Term:
 @formula("HSwish")
 def _hard_swish(call: Call, x: Term) -> Term:
     return (x > -3).choose(x, 0) * (_clamped(x + 3, 0, 6) / 6)
+
+
+@formula("HSigmoidGrad")
+def _hard_sigmoid_grad(call: Call, dy: Term, x: Term) -> Term:
+    return x.apply("Abs").apply("GreaterEqual", 3).choose(0, dy / 6)
+
+
+@formula("HSwishGrad")
+def _hard_swish_grad(call: Call, dy: Term, x: Term) -> Term:
+    return x.apply("LessEqual", -3).choose(0, x.apply("GreaterEqual", 3).choose(dy, dy * (2 * x + 3) / 6))
 
 
 @formula("HShrink", parameters=1)

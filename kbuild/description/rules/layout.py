@@ -54,6 +54,8 @@ def _tile(call: Call) -> Tensor:
     if any(multiple < 0 for multiple in multiples):
         raise InvalidOpError("cannot repeat a negative number of times")
     pairs = list(itertools.zip_longest(reversed(multiples), reversed(x.shape), fillvalue=1))[::-1]
+    if all(1 in pair for pair in pairs):
+        return b.broadcast(x, tuple(multiple * extent for multiple, extent in pairs))
     spaced = b.reshape(x, tuple(n for _, extent in pairs for n in (1, extent)))
     repeated = b.broadcast(spaced, tuple(n for pair in pairs for n in pair))
     return b.reshape(repeated, tuple(multiple * extent for multiple, extent in pairs))
@@ -146,6 +148,12 @@ def _concat(call: Call) -> Tensor:
     return call.b.concat(pieces, call.integer("axis", len(pieces)))
 
 
+@rule("MaskedFill")
+def _masked_fill(call: Call) -> Tensor:
+    x, mask, value = call.tensors(3)
+    return call.b.select(mask, call.b.cast(value, x.dtype), x)
+
+
 @rule("Stack")
 def _stack(call: Call) -> Tensor:
     b, pieces = call.b, call.tensors(max(1, len(call.op.inputs)))
@@ -158,6 +166,15 @@ def _pad(call: Call) -> Tensor:
     return call.b.pad(call.tensor(0), call.integers("head"), call.integers("tail"), call.number("pad_val", default=0))
 
 
+@rule("Pad")
+def _pad_with_zeros(call: Call) -> Tensor:
+    """MindSpore does not send its `paddings`. kbuild's hook adds `head`, and the declared shape gives the rest."""
+    if "head" not in call.op.attrs:
+        raise UnsupportedOpError("comes without its paddings")
+    x, head = call.tensor(0), call.integers("head")
+    return call.b.pad(x, head, [whole - extent - before for whole, extent, before in zip(call.shape, x.shape, head)])
+
+
 @rule("UnPadAkg")
 def _unpad(call: Call) -> Tensor:
     x = call.tensor(0)
@@ -168,13 +185,57 @@ def _unpad(call: Call) -> Tensor:
 def _gather(call: Call) -> Tensor:
     b, x, indices = call.b, call.tensor(0), call.tensor(1)
     axis = normal_axis(call.integer("axis", 2, 0), len(x.shape))
-    if call.integer("batch_dims", 3, 0):
-        raise UnsupportedOpError("is not defined with 'batch_dims'")
-    if indices.dtype.kind == "i":
-        # A negative index counts from the end.
-        indices = b.cast(indices, INT64) if x.shape[axis] > indices.dtype.greatest else indices
-        indices = b.select(b.apply("Less", indices, 0), b.apply("Add", indices, x.shape[axis]), indices)
-    return b.gather(x, indices, axis)
+    shared, indices = call.integer("batch_dims", 3, 0), _from_the_end(b, indices, x.shape[axis])
+    if not shared:
+        return b.gather(x, indices, axis)
+    shared += len(indices.shape) if shared < 0 else 0
+    if not 0 <= shared <= axis or x.shape[:shared] != indices.shape[:shared]:
+        raise InvalidOpError(f"{list(x.shape)} and {list(indices.shape)} do not start with {shared} equal axes")
+    picked = indices.shape[shared:]
+    spread = b.reshape(indices, (*x.shape[:shared], *(1,) * (axis - shared), math.prod(picked)))
+    rows = _flat_positions(b, b.broadcast(spread, (*x.shape[:axis], math.prod(picked))), x.shape[: axis + 1], axis)
+    matrix = b.reshape(x, (math.prod(x.shape[: axis + 1]), math.prod(x.shape[axis + 1 :])))
+    return b.reshape(b.gather(matrix, rows, 0), with_extent(x.shape, axis, *picked))
+
+
+def _from_the_end(b: Builder, indices: Tensor, extent: int) -> Tensor:
+    """A negative index counts from the end."""
+    if indices.dtype.kind != "i":
+        return indices
+    indices = b.cast(indices, INT64) if extent > indices.dtype.greatest else indices
+    return b.select(b.apply("Less", indices, 0), b.apply("Add", indices, extent), indices)
+
+
+def _flat_positions(b: Builder, indices: Tensor, shape: Shape, axis: int) -> Tensor:
+    """Each index stands for the element of `shape` that has its own place but along `axis`; -1 if it is out of range."""
+    if len(indices.shape) != len(shape) or any(n > shape[a] for a, n in enumerate(indices.shape) if a != axis):
+        raise InvalidOpError(f"indices of {list(indices.shape)} do not fit {list(shape)}")
+    indices = b.cast(as_indices(indices), INT64)
+    position = b.constant([0], INT64)
+    for other, extent in enumerate(shape):
+        coordinate = indices if other == axis else b.iota(indices.shape, other, INT64)
+        position = b.apply("Add", b.apply("Mul", position, extent), coordinate)
+    inside = b.apply("And", b.apply("GreaterEqual", indices, 0), b.apply("Less", indices, shape[axis]))
+    return b.select(inside, position, -1)
+
+
+def _named_elements(call: Call, shape: Shape) -> Tensor:
+    axis = normal_axis(call.integer("dim", 1), len(shape))
+    return _flat_positions(call.b, _from_the_end(call.b, call.tensor(2), shape[axis]), shape, axis)
+
+
+@rule("GatherD")
+def _gather_elements(call: Call) -> Tensor:
+    x = call.tensor(0)
+    return call.b.gather(call.b.reshape(x, (x.size,)), _named_elements(call, x.shape), 0)
+
+
+@rule("GatherDGradV2")
+def _gather_elements_gradient(call: Call) -> Tensor:
+    b, positions, dy = call.b, _named_elements(call, call.shape), call.tensor(3)
+    zeros = b.full((math.prod(call.shape), 1), 0, dy.dtype)
+    sums = b.scatter_add(zeros, b.reshape(positions, (positions.size,)), b.reshape(dy, (positions.size, 1)))
+    return b.reshape(sums, call.shape)
 
 
 def _rows_named(b: Builder, indices: Tensor, shape: Shape) -> tuple[Tensor, Shape]:

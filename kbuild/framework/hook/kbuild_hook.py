@@ -13,17 +13,16 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
+from . import kbuild_flags as flags  # noqa: E402
 from . import kbuild_link as link  # noqa: E402
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _FLAGS = "MS_DEV_GRAPH_KERNEL_FLAGS"
-# Without this pass, which MindSpore runs only for Ascend, it fails on the first call of any dynamic kernel.
-_DYNAMIC_PASS = "postprocess.convert_call_to_prim"
 
 
 def install() -> None:
     if "mindspore" in sys.modules:
-        _adopt(sys.modules["mindspore"])
+        _adopt(sys.modules["mindspore"], _pool_threads())
     else:
         sys.meta_path.insert(0, _Watcher())
 
@@ -59,15 +58,33 @@ class _Watcher:
             execute = spec.loader.exec_module
 
             def execute_and_adopt(module: ModuleType) -> None:
-                execute(module)
+                threads = _pool_threads()
+                # OpenMP reads this as MindSpore loads. Its idle threads would spin, and starve MindSpore's own.
+                if "GOMP_SPINCOUNT" not in os.environ and "OMP_WAIT_POLICY" not in os.environ:
+                    os.putenv("OMP_WAIT_POLICY", "passive")
+                try:
+                    execute(module)
+                finally:
+                    if "OMP_WAIT_POLICY" not in os.environ:
+                        os.unsetenv("OMP_WAIT_POLICY")
                 if module.__name__ == "mindspore":
-                    _adopt(module)
+                    _adopt(module, threads)
 
             spec.loader.exec_module = execute_and_adopt
         return spec  # type: ignore[no-any-return]
 
 
-def _adopt(mindspore: Any) -> None:
+def _pool_threads() -> int:
+    """How many of MindSpore's threads a kernel may use; 0 if the user's settings ask for OpenMP's."""
+    from .kbuild_runtime import OPENMP_SETTINGS
+
+    if any(name in os.environ for name in OPENMP_SETTINGS):
+        return 0
+    chosen = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return int(chosen) if chosen.isdecimal() and int(chosen) else len(os.sched_getaffinity(0))
+
+
+def _adopt(mindspore: Any, threads: int) -> None:
     import json
 
     os.environ.update({link.PYTHON: sys.executable, link.PACKAGE: os.path.dirname(mindspore.__file__)})
@@ -76,30 +93,40 @@ def _adopt(mindspore: Any) -> None:
         # Each executor takes the server's folder from this module as it is made, and some are made already.
         sys.modules["mindspore._extends.remote.kernel_build_server"].__file__ = f"{_HERE}/kernel_build_server.py"
         core.GraphExecutor_.get_instance().set_kernel_build_server_dir(_HERE + os.sep)
-        context = _Context(core, json.loads(os.environ[link.SESSION])["fuse"])
+        context = _Context(core, json.loads(os.environ[link.SESSION]))
         for executor in (core.GraphExecutor_, core.JitExecutor_):
-            executor.compile = _after(context.before_compile, executor.compile)
+            executor.compile = context.around(executor.compile)
     except (KeyError, AttributeError) as error:
         print(f"kbuild: this MindSpore may keep its own build server, since it lacks {error}", file=sys.stderr)
         return
     _note("imported")
+    _load_runtime(mindspore, threads)
     context.prepare()  # a Custom op, and a graph captured from bytecode, reach no executor's `compile`
 
 
-def _after(prepare: Callable[[], None], method: Callable[..., Any]) -> Callable[..., Any]:
-    def prepared(*arguments: Any, **named: Any) -> Any:
-        prepare()
-        return method(*arguments, **named)
+def _load_runtime(mindspore: Any, threads: int) -> None:
+    from .kbuild_runtime import Runtime
 
-    return prepared
+    try:
+        runtime = Runtime(link.fetch(["fetch", "runtime"]))
+    except OSError as error:
+        print(
+            f"kbuild: kernels will run on OpenMP's threads, as kbuild's runtime did not load: {error}", file=sys.stderr
+        )
+        return
+    if threads:
+        runtime.use_pool(os.path.dirname(mindspore.__file__), mindspore.__version__, threads)
 
 
 class _Context:
     """MindSpore's settings, without the warnings that `set_context` prints for them."""
 
-    def __init__(self, core: Any, fuse: bool) -> None:
-        self._core, self._names, self._fuse = core, core.ms_ctx_param, fuse
+    def __init__(self, core: Any, options: dict[str, Any]) -> None:
+        self._core, self._names, self._options = core, core.ms_ctx_param, options
         self._variables = {name: os.environ[name] for name in (link.SOCKET, link.SESSION, link.PYTHON, link.PACKAGE)}
+        self._users_text: dict[str, str] = {}  # for each text of flags that kbuild wrote, what it replaced
+        self._spaces = 0
+        self.takes_whole_clusters = False
 
     def _get(self, name: str) -> Any:
         return self._core.MSContext.get_instance().get_param(getattr(self._names, name))
@@ -107,35 +134,61 @@ class _Context:
     def _set(self, name: str, value: object) -> None:
         self._core.MSContext.get_instance().set_param(getattr(self._names, name), value)
 
-    def _flags(self) -> dict[str, str]:
-        words = os.environ.get(_FLAGS, self._get("graph_kernel_flags")).split()
-        return dict(word.partition("=")[::2] for word in words)
+    def around(self, compile_graph: Callable[..., Any]) -> Callable[..., Any]:
+        """The last argument of an executor's `compile` is the graph's `JitConfig`."""
 
-    def before_compile(self) -> None:
-        self.prepare()
-        level = self._flags().get("--opt_level", "2" if self._get("enable_graph_kernel") else "0")
-        _note("unfused" if level == "0" else "fused")
+        def prepared(*arguments: Any) -> Any:
+            *rest, config = arguments
+            if isinstance(config, dict):
+                config = dict(config)
+            is_fused = self.prepare(config if isinstance(config, dict) else None)
+            _note("fused" if is_fused else "unfused")
+            phase = next((part for part in rest if isinstance(part, str)), "")
+            if not self.takes_whole_clusters or phase.startswith("export"):
+                return compile_graph(*rest, config)
+            from .kbuild_decompositions import in_place_of_primitives
 
-    def prepare(self) -> None:
+            with in_place_of_primitives():
+                return compile_graph(*rest, config)
+
+        return prepared
+
+    def prepare(self, config: dict[str, Any] | None = None) -> bool:
+        """Completes the flags in the place that MindSpore will take them from. Gives whether fusion is on."""
         os.environ.update(self._variables)  # the program may have cleared them
-        if self._fuse:
+        if self._options["fuse"]:
             self._set("enable_graph_kernel", True)
-        if self._flags().get("--enable_dynamic_shape_fusion") in ("", "true", "True", "on", "1"):
-            self._allow_dynamic_kernels()
-        self._inspect_folder()
-
-    def _allow_dynamic_kernels(self) -> None:
-        if self._get("device_target") != "CPU":
-            return
-        os.environ.setdefault("MS_DEV_SYMBOL_JIT", "off")  # it would abort, on a file that it has yet to write
-        flags = self._flags()
-        passes = [*filter(None, flags.get("--enable_pass", "").split(",")), _DYNAMIC_PASS]
-        flags["--enable_pass"] = ",".join(dict.fromkeys(passes))
-        text = " ".join(f"{flag}={value}" if value else flag for flag, value in flags.items())
+        in_context = self._get("graph_kernel_flags")
+        self._set("graph_kernel_flags", self._users_text.get(in_context, in_context))
         if _FLAGS in os.environ:
-            os.environ[_FLAGS] = text
+            text = os.environ[_FLAGS] = self._completed(os.environ[_FLAGS])
+        elif config and "graph_kernel_flags" in config:
+            text = config["graph_kernel_flags"] = self._completed(config["graph_kernel_flags"])
         else:
+            text = self._completed(in_context)
             self._set("graph_kernel_flags", text)
+        self._inspect_folder()
+        return self._is_on(flags.parse(text))
+
+    def _is_on(self, given: flags.Flags) -> bool:
+        return given.get("opt_level", "2" if self._get("enable_graph_kernel") else "0") != "0"
+
+    def _completed(self, text: str) -> str:
+        text = self._users_text.get(text, text)
+        given, is_cpu = flags.parse(text), self._get("device_target") == "CPU"
+        chooses = is_cpu and self._options["chooses"] and self._is_on(given)
+        self.takes_whole_clusters = chooses and flags.takes_whole_clusters(given)
+        if self.takes_whole_clusters:
+            # MindSpore warns of a pass that is disabled twice, unless the text has changed in between.
+            self._spaces = 1 - self._spaces
+            completed = flags.text_of(flags.with_whole_clusters(given)) + " " * self._spaces
+        elif is_cpu and flags.is_dynamic(given):
+            os.environ.setdefault("MS_DEV_SYMBOL_JIT", "off")  # it would abort, on a file that it has yet to write
+            completed = flags.text_of(flags.for_dynamic_kernels(given))
+        else:
+            return text
+        self._users_text[completed] = text
+        return completed
 
     def _inspect_folder(self) -> None:
         root = self._get("compile_cache_path") or os.environ.get("MS_COMPILER_CACHE_PATH", "")

@@ -32,6 +32,21 @@ def call(words: list[str], descriptors: tuple[int, ...] = ()) -> bool:
         connection.close()
 
 
+def fetch(words: list[str]) -> bytes:
+    """What kbuild writes to the descriptor that follows these words."""
+    import subprocess
+
+    reader, writer = os.pipe()
+    with open(reader, "rb") as answer:
+        try:
+            was_taken = call(words, (writer,))
+        finally:
+            os.close(writer)
+        if was_taken:
+            return answer.read()
+    return subprocess.run(cold_command([*words, "1"]), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE).stdout
+
+
 def decode(message: bytes) -> tuple[list[str], dict[str, str]]:
     """The words and the environment of a call."""
     count, *fields = map(os.fsdecode, message.split(b"\0"))

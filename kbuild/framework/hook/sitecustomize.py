@@ -8,8 +8,7 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 
 def load_hook():  # type: ignore[no-untyped-def]  # any Python must be able to read this file
     """Loads this folder as a package of its own, since kbuild is not installed in the program's Python."""
-    package = sys.modules["_kbuild"] = type(sys)("_kbuild")
-    package.__path__ = [_HERE]
+    sys.modules.setdefault("_kbuild", type(sys)("_kbuild")).__path__ = [_HERE]
     return __import__("_kbuild.kbuild_hook").kbuild_hook
 
 

@@ -69,7 +69,7 @@ def term_count(op: Op) -> int:
         return math.prod(op.inputs[0].shape[axis] for axis in op.attrs["axes"])
     if op.name in ("CumSum", "CumProd", "MatMul"):
         return op.inputs[0].shape[int(op.attrs.get("axis", -1))]
-    return math.prod(op.inputs[1].shape[:3]) if op.name == "Conv2D" else 0
+    return 0
 
 
 def _terms(op: Op, operands: tuple[Bounds, ...]) -> Array:
@@ -84,7 +84,7 @@ def _leaves_range(op: Op, operands: tuple[Bounds, ...]) -> Array | None:
     """Where some order of a product's factors overflows or underflows on the way."""
     if op.name in SUMS:
         return None
-    if op.name in ("MatMul", "Conv2D"):
+    if op.name == "MatMul":
         # An infinity times a factor that may be 0 may be NaN.
         inexact = not all(x.is_exact for x in operands)
         return np.array(inexact and any(np.isinf(x.low).any() for x in operands))
@@ -106,7 +106,7 @@ def _reached(op: Op, operands: tuple[Bounds, ...]) -> Array | None:
     ]
     if not any(mask is not None and mask.any() for mask in masks):
         return None
-    if op.name in ("MatMul", "Conv2D") or (op.name == "ScatterAdd" and masks[1] is not None and masks[1].any()):
+    if op.name == "MatMul" or (op.name == "ScatterAdd" and masks[1] is not None and masks[1].any()):
         return np.array(True)
     marks = [exactly(np.zeros(x.low.shape, bool) if mask is None else mask) for x, mask in zip(operands, masks)]
     lost = None

@@ -1,237 +1,343 @@
-"""Matrix products and convolutions, a tile of the result at a time in registers.
+"""Matrix products and convolutions, a tile of the result at a time in registers. `blocking` chooses the sizes.
 
-The right operand is first copied into panels as wide as a tile, unless it is small or is read only once. A large
-one is copied a strip of panels at a time, just before its use.
+Each thread copies the strip of the right operand that it is about to use into its own cache, panel after panel.
 """
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 from kbuild.compiler.cpu import vector_memory
+from kbuild.compiler.cpu.blocking import choose_blocking
 from kbuild.compiler.cpu.emit_expressions import Evaluator, Lanes
 from kbuild.compiler.cpu.frame import Frame, Task
 from kbuild.compiler.cpu.target import Target
-from kbuild.compiler.ir.layout import Layout, dense_strides
+from kbuild.compiler.ir.layout import Layout
 from kbuild.compiler.ir.nest import Nest, Routine, Stage
 from kbuild.compiler.ir.nodes import Buffer, Contraction
 from kbuild.compiler.llvm import conversions
 from kbuild.compiler.llvm.builder import Value, type_of
-from kbuild.compiler.llvm.index_math import Index, count, digits, least, locate, plus, power_of_two_above, times
+from kbuild.compiler.llvm.index_math import (
+    Index,
+    as_value,
+    count,
+    digits,
+    least,
+    locate,
+    plus,
+    power_of_two_above,
+    times,
+)
 
-_LEFT_BLOCK_BYTES = 1 << 18  # of the left operand, reused for every panel
-_PANELS_IN_STRIP = 8
-_CACHED_BYTES = 1 << 21  # of the right operand, which is then packed whole
-_LONGEST_CHAIN = 4096  # a longer sum is made in parts, to keep it accurate
+_LINE_BYTES = 64
 
-Finish = Callable[[Index, list[Value]], None]  # takes a tile's rows, and the position of its corner in the result
+Sums = list[Value]  # a tile's vectors, row after row
+Finish = Callable[[Index, Sums], None]  # takes them, and the position of the tile's corner in the result
 
 
 def schedule(stage: Stage, target: Target) -> list[Task] | None:
     if not isinstance(stage, Routine) or not isinstance(stage.detail, Contraction):
         return None
-    return _Product(stage, stage.detail, target).tasks()
+    return [_Product(stage, stage.detail, target).task()]
 
 
-def _without_repeats(batches: Layout) -> tuple[Layout, Layout]:
-    """Where the distinct matrices of a broadcast operand lie, and which of them each batch has."""
-    axes = tuple((extent, stride) for extent, stride in batches.axes if stride)
-    steps = iter(dense_strides([extent for extent, _ in axes]))
-    numbers = tuple((extent, next(steps) if stride else 0) for extent, stride in batches.axes)
-    return Layout(axes, batches.offset), Layout(numbers)
+class _Chunk(NamedTuple):
+    """A part of the depth: these steps of each of these runs. Its steps are next to one another."""
+
+    number: Index
+    first_run: Index
+    runs: Index
+    first_step: Index
+    steps: Index
 
 
 class _Product:
     def __init__(self, stage: Routine, shape: Contraction, target: Target) -> None:
-        self.shape, (self.a, self.b), self.result = shape, stage.operands, stage.result
-        self.epilogue = stage.epilogue
-        size = self.result.dtype.size
-        self.element = conversions.stored_element(self.result.dtype)
-        self.batches, self.rows, self.depth = shape.a_batches.size, shape.a_rows.size, shape.a_depth.size
-        self.lanes = target.vector_bytes // size
-        self.used = min(shape.columns, self.lanes * (2 if target.vector_registers == 16 else 4))
+        self.shape, (self.a, self.b), self.result, self.epilogue = shape, stage.operands, stage.result, stage.epilogue
+        dtype = self.result.dtype
+        self.element = conversions.stored_element(dtype)
+        self.plan = plan = choose_blocking(shape, dtype.size, target)
+        self.tile = tile = plan.tile
+        self.used = min(tile.columns, tile.lanes)  # elements in a vector
         self.width = power_of_two_above(self.used)
-        self.panels = -(-shape.columns // self.used)
-        self.height = min(self.rows, 6 if self.rows * self.depth * shape.columns > 4096 else 1)
-        self.tiles = -(-self.rows // self.height)
-        self.tiles_in_block = min(self.tiles, max(16, _LEFT_BLOCK_BYTES // (self.height * self.depth * size)))
-        self.row_blocks = -(-self.tiles // self.tiles_in_block)
-        # Batches that share one right operand share its panels.
-        self.distinct, self.distinct_number = _without_repeats(shape.b_batches)
-        self.packed_batches = self.distinct.size
-        scattered = shape.b_columns != 1 or (self.panels > 1 and self.depth * shape.columns * size > 1 << 14)
-        self.slab = 16 if shape.b_columns == 1 else self.depth  # rows copied at a time, so as to read in order
-        self.slabs = -(-self.depth // self.slab)
-        self.packed: Buffer | None = None
-        self.strip = min(self.panels, _PANELS_IN_STRIP)
-        self.strips = -(-self.panels // self.strip)
-        enough_strips = self.packed_batches == self.batches and self.batches * self.strips >= 8
-        self.in_strips = scattered and enough_strips and self.b.nbytes > _CACHED_BYTES
-        if self.in_strips or (scattered and self.tiles > 1 and self.height > 1):
-            panels = self.strips * self.strip if self.in_strips else self.panels
-            self.packed = Buffer(self.b.dtype, self.packed_batches * panels * self.depth * self.used)
+        self.starts = [min(n * tile.lanes, tile.columns - self.used) for n in range(tile.vectors)]  # of each vector
+        self.blocks = shape.a_batches.size * plan.strips * plan.tiles
+        self.cycles = shape.a_batches.size * plan.tiles * plan.panels * shape.a_depth.size * tile.cycles
 
-    def tasks(self) -> list[Task]:
-        blocks = self.batches * self.row_blocks * self.panels
-        cycles = (
-            self.batches * self.tiles * self.panels * self.depth * max(3, self.height * self.width / self.lanes / 2)
-        )
+        def private(size: int) -> Buffer | None:
+            return Buffer(dtype, size, is_private=True) if size else None
+
+        self.right = private(plan.packs_right * plan.strip * plan.chunk_depth * tile.vectors * self.width)
+        self.left = private(plan.packed_tiles * plan.chunk_depth * tile.height)
+        self.partial = private((plan.chunks > 1) * plan.band * plan.strip * tile.height * tile.vectors * self.width)
+
+    def task(self) -> Task:
         written = [x for x in self.epilogue.buffers if x is not self.result] if self.epilogue else [self.result]
-        multiply = Task(self._multiply, blocks, cycles, [self.a, self.packed or self.b, *written])
-        if not self.packed:
-            return [multiply]
-        if self.in_strips:
-            buffers = [self.b, *multiply.buffers]
-            return [Task(self._strip_by_strip, self.batches * self.strips, cycles + self.packed.size, buffers)]
-        return [
-            Task(self._pack, self.packed_batches * self.slabs * self.panels, self.packed.size, [self.b, self.packed]),
-            multiply,
-        ]
+        buffers = [self.a, self.b, *written, *filter(None, (self.right, self.left, self.partial))]
+        task = Task(self._emit, self.blocks, self.cycles, buffers)
+        if not self.right:
+            return task
+        # A piece that starts within a strip copies that strip again.
+        rows, strips = self.shape.a_rows.size, self.blocks // self.plan.tiles
+        return task._replace(most_pieces=min(task.most_pieces, max(1, strips // 8, strips * rows // 2048)))
+
+    # The loops around a tile
+
+    def _emit(self, frame: Frame, first: Index, stop: Index) -> None:
+        self.frame, self.code, plan = frame, frame.code, self.plan
+        self.finish = self._through_epilogue(self.epilogue) if self.epilogue else self._into_result()
+
+        def one_band(block: Index) -> Index:
+            batch, strip, tile = digits(block, (self.shape.a_batches.size, plan.strips, plan.tiles))
+            tiles = least(least(plan.tiles - tile, stop - block), plan.band)
+            first_panel = times(strip, plan.strip)
+            panels = least(plan.panels - first_panel, plan.strip) if plan.panels % plan.strip else plan.strip
+            count(self.code, 0, plan.chunks, 1, lambda n, _: self._band(batch, tile, tiles, first_panel, panels, n))
+            return plus(block, tiles)
+
+        def iteration(block: list[Value]) -> tuple[list[Value], Value]:
+            following = as_value(self.code, one_band(block[0]))
+            return [following], following < stop
+
+        if isinstance(first, int) and self.blocks == plan.band:
+            one_band(first)
+        else:
+            self.code.repeat([as_value(self.code, first)], iteration)
+
+    def _chunk(self, number: Index) -> _Chunk:
+        plan, runs = self.plan, self.shape.a_depth.size // self.plan.run
+        outer, inner = digits(number, (-(-runs // plan.chunk_runs), -(-plan.run // plan.chunk_steps)))
+        outer = outer if runs > plan.chunk_runs else 0
+
+        def part(position: Index, size: int, whole: int) -> tuple[Index, Index]:
+            start = times(position, size)
+            return start, least(whole - start, size) if whole % size else size
+
+        return _Chunk(number, *part(outer, plan.chunk_runs, runs), *part(inner, plan.chunk_steps, plan.run))
+
+    def _band(self, batch: Index, first: Index, tiles: Index, first_panel: Index, panels: Index, number: Index) -> None:
+        """Some tiles of rows, by one strip, over one chunk of the depth."""
+        code, plan, shape, chunk = self.code, self.plan, self.shape, self._chunk(number)
+        left = self._at(self.frame.pointer(self.a), locate(batch, shape.a_batches))
+        depth = plus(times(chunk.first_run, plan.run), chunk.first_step)
+        right = self._at(self.frame.pointer(self.b), plus(locate(batch, shape.b_batches), times(depth, shape.b_depth)))
+        if self.right:
+            self._pack_right(right, first_panel, panels, times(chunk.runs, chunk.steps))
+
+        def one_tile(group: Index, tile: Index, _: list[Value]) -> None:
+            top = self._top_row(plus(first, tile))
+            rows = [self._packed_tile(tile - group)] if self.left else self._row_pointers(left, top)
+            corner = times(plus(times(batch, shape.a_rows.size), top), shape.columns)
+
+            def one_panel(panel: Index, _: list[Value]) -> None:
+                column = self._first_column(plus(first_panel, panel))
+                factors = self._packed_panel(panel) if self.right else self._at(right, times(column, shape.b_columns))
+                sums = self._multiply(rows, factors, chunk)
+                if self.partial:
+                    self._add_to_partial(plus(times(tile, plan.strip), panel), sums, chunk, plus(corner, column))
+                else:
+                    self.finish(plus(corner, column), sums)
+
+            count(code, 0, panels, 1, one_panel)
+
+        def one_group(group: Index, _: list[Value]) -> None:
+            stop = least(plus(group, plan.packed_tiles), tiles)
+            self._pack_left(left, plus(first, group), stop - group, chunk)
+            count(code, group, stop, 1, functools.partial(one_tile, group))
+
+        if self.left:
+            count(code, 0, tiles, plan.packed_tiles, one_group)
+        else:
+            count(code, 0, tiles, 1, functools.partial(one_tile, 0))
+
+    def _at(self, pointer: Value, index: Index) -> Value:
+        return self.code.offset(pointer, index, self.element)
 
     def _first_column(self, panel: Index) -> Index:
-        """The last panel and the last tile step back to end at the edge, and repeat some results exactly."""
-        return least(times(panel, self.used), self.shape.columns - self.used)
+        """The last panel and the last tile of a line step back to end at the edge, and repeat some results exactly."""
+        return _stepped_back(panel, self.tile.columns, self.shape.columns)
 
-    def _panel_in_place(self, frame: Frame, matrix: Index, panel: Index) -> Value:
-        start = plus(matrix, times(self._first_column(panel), self.shape.b_columns))
-        return frame.code.offset(frame.pointer(self.b), start, self.element)
+    def _top_row(self, number: Index) -> Index:
+        tile = self.tile
+        if tile.line % tile.height == 0 or tile.line == self.shape.a_rows.size:
+            return _stepped_back(number, tile.height, self.shape.a_rows.size)
+        line, within = digits(number, (self.shape.a_rows.size // tile.line, -(-tile.line // tile.height)))
+        return plus(times(line, tile.line), _stepped_back(within, tile.height, tile.line))
 
-    def _packed_panel(self, frame: Frame, number: Index) -> Value:
-        assert self.packed
-        return frame.code.offset(frame.pointer(self.packed), times(number, self.depth * self.used), self.element)
+    def _row_pointers(self, left: Value, top: Index) -> list[Value]:
+        """Only the first, if the rows are evenly spaced."""
+        rows = range(1 if self.tile.is_even else self.tile.height)
+        return [self._at(left, locate(plus(top, row), self.shape.a_rows)) for row in rows]
 
-    def _copy_slab(self, frame: Frame, batch: Index, slab: Index, panel: Index, into: Value) -> None:
-        code, element, shape = frame.code, self.element, self.shape
-        start = self._panel_in_place(frame, locate(batch, self.distinct), panel)
+    def _run_start(self, chunk: _Chunk, run: Index) -> Index:
+        """In a row of the left operand."""
+        depth = self.shape.a_depth
+        return plus(
+            locate(plus(chunk.first_run, run), Layout(depth.axes[:-1])), times(chunk.first_step, depth.last_stride)
+        )
 
-        def one_row(k: Index, _: list[Value]) -> None:
-            place = code.offset(start, times(k, shape.b_depth), element)
-            row = vector_memory.load(place, element, shape.b_columns, self.used, self.width)
-            vector_memory.store(code.offset(into, times(k, self.used), element), row, 1, self.used)
+    # Copying the operands
 
-        top = times(slab, self.slab)
-        count(code, top, least(plus(top, self.slab), self.depth), 1, one_row)
+    def _packed_panel(self, panel: Index) -> Value:
+        assert self.right
+        return self._at(self.frame.pointer(self.right), times(panel, self.right.size // self.plan.strip))
 
-    def _pack(self, frame: Frame, first: Index, stop: Index) -> None:
-        def one_slab(block: Index, _: list[Value]) -> None:
-            batch, slab, panel = digits(block, (self.packed_batches, self.slabs, self.panels))
-            self._copy_slab(
-                frame, batch, slab, panel, self._packed_panel(frame, plus(times(batch, self.panels), panel))
-            )
+    def _packed_tile(self, tile: Index) -> Value:
+        assert self.left
+        return self._at(self.frame.pointer(self.left), times(tile, self.plan.chunk_depth * self.tile.height))
 
-        count(frame.code, first, stop, 1, one_slab)
+    def _pack_right(self, right: Value, first_panel: Index, panels: Index, depth: Index) -> None:
+        """Reads in the order of memory: along the strip, or else down a few columns, which are turned over."""
+        code, shape, element, row = self.code, self.shape, self.element, len(self.starts) * self.width
+        side = vector_memory.LANE_BYTES // self.b.dtype.size
 
-    def _multiply(self, frame: Frame, first: Index, stop: Index) -> None:
-        finish = self._finish(frame)
+        def places(panel: Index, step: Index) -> tuple[Value, Value]:
+            column = self._first_column(plus(first_panel, panel))
+            source = self._at(right, plus(times(column, shape.b_columns), times(step, shape.b_depth)))
+            return source, self._at(self._packed_panel(panel), times(step, row))
 
-        def one_block(block: Index, _: list[Value]) -> None:
-            batch, row_block, panel = digits(block, (self.batches, self.row_blocks, self.panels))
-            if self.packed:
-                right = self._packed_panel(frame, plus(times(locate(batch, self.distinct_number), self.panels), panel))
-            else:
-                right = self._panel_in_place(frame, locate(batch, self.shape.b_batches), panel)
-            self._multiply_rows(frame, batch, row_block, panel, right, finish)
+        def copy(step: Index, panel: Index, _: list[Value]) -> None:
+            source, into = places(panel, step)
+            for number, start in enumerate(self.starts):
+                x = vector_memory.load(
+                    self._at(source, start * shape.b_columns), element, shape.b_columns, self.used, self.width
+                )
+                code.store(self._at(into, number * self.width), x)
 
-        count(frame.code, first, stop, 1, one_block)
+        def turn(vector: Index, _: list[Value]) -> None:
+            panel, number = digits(vector, (self.plan.strip, len(self.starts)))
+            start = _stepped_back(number, self.width, self.tile.columns)
 
-    def _strip_by_strip(self, frame: Frame, first: Index, stop: Index) -> None:
-        """Every strip is packed into the room of this thread's first one, which stays in the cache."""
-        code, finish = frame.code, self._finish(frame)
+            def square(step: Index, _: list[Value]) -> None:
+                source, into = places(panel, least(step, depth - side))
+                columns = vector_memory.load_turned(
+                    self._at(source, times(start, shape.b_columns)), element, shape.b_columns, self.width
+                )
+                for down, x in enumerate(columns):
+                    code.store(self._at(into, plus(times(number, self.width), down * row)), x)
 
-        def one_strip(block: Index, _: list[Value]) -> None:
-            batch, strip = digits(block, (self.batches, self.strips))
-            start = times(strip, self.strip)
+            count(code, 0, depth, side, square)
 
-            def over_panels(parts: int, work: Callable[[Index, Index, Value], None]) -> None:
-                def one_panel(part: Index, n: Index) -> None:
-                    work(part, plus(start, n), self._packed_panel(frame, plus(times(first, self.strip), n)))
+        if shape.b_depth == 1 and self.used == self.width >= side > 1 and self._least_chunk_depth() >= side:
+            count(code, 0, times(panels, len(self.starts)), 1, turn)
+        else:
+            count(code, 0, depth, 1, lambda step, _: count(code, 0, panels, 1, functools.partial(copy, step)))
 
-                panels = least(self.panels - start, self.strip)
-                count(code, 0, parts, 1, lambda part, _: count(code, 0, panels, 1, lambda n, _: one_panel(part, n)))
+    def _least_chunk_depth(self) -> int:
+        last = self._chunk(self.plan.chunks - 1)
+        assert isinstance(last.runs, int) and isinstance(last.steps, int)
+        return last.runs * last.steps
 
-            over_panels(self.slabs, functools.partial(self._copy_slab, frame, batch))
-            over_panels(self.row_blocks, functools.partial(self._multiply_rows, frame, batch, finish=finish))
+    def _pack_left(self, left: Value, first: Index, tiles: Index, chunk: _Chunk) -> None:
+        """Its rows lie side by side, and each step of depth is far from the last."""
+        code, height, jump = self.code, self.tile.height, self.shape.a_depth.last_stride
+        # A last group that is short repeats its last tile.
+        tops = [self._top_row(plus(first, least(tile, tiles - 1))) for tile in range(self.plan.packed_tiles)]
+        offsets = [locate(top, self.shape.a_rows) for top in tops]
+        is_dense = self.tile.line == self.shape.a_rows.size
 
-        count(code, first, stop, 1, one_strip)
+        def one_run(run: Index, _: list[Value]) -> None:
+            start = self._at(left, self._run_start(chunk, run))
 
-    def _multiply_rows(
-        self, frame: Frame, batch: Index, row_block: Index, panel: Index, right: Value, finish: Finish
-    ) -> None:
-        code, shape = frame.code, self.shape
-        left = code.offset(frame.pointer(self.a), locate(batch, shape.a_batches), self.element)
-        corner = plus(times(batch, self.rows * shape.columns), self._first_column(panel))
+            def one_step(step: Index, _: list[Value]) -> None:
+                source, into = self._at(start, times(step, jump)), times(plus(times(run, chunk.steps), step), height)
+                for tile, offset in enumerate(offsets):
+                    x = vector_memory.load(
+                        self._at(source, offset), self.element, 1, height, power_of_two_above(height)
+                    )
+                    vector_memory.store(self._at(self._packed_tile(tile), into), x, 1, height)
+                if is_dense:  # the next group's part of this line
+                    size, group = self.a.dtype.size, len(offsets) * height
+                    for ahead in range(group, 2 * group, _LINE_BYTES // size):
+                        vector_memory.prefetch(self._at(self._at(source, offsets[0]), ahead))
 
-        def one_tile(tile: Index, _: list[Value]) -> None:
-            top = least(times(tile, self.height), self.rows - self.height)
-            finish(plus(corner, times(top, shape.columns)), self._tile(self._row_pointers(left, top), right))
+            count(code, 0, chunk.steps, 1, one_step)
 
-        start = times(row_block, self.tiles_in_block)
-        count(code, start, least(plus(start, self.tiles_in_block), self.tiles), 1, one_tile)
+        count(code, 0, chunk.runs, 1, one_run)
 
-    def _finish(self, frame: Frame) -> Finish:
-        return self._through_epilogue(frame, self.epilogue) if self.epilogue else self._into_result(frame)
+    # A tile
 
-    def _into_result(self, frame: Frame) -> Finish:
-        code, result = frame.code, frame.pointer(self.result)
+    def _multiply(self, rows: list[Value], right: Value, chunk: _Chunk) -> Sums:
+        code, element, shape, height = self.code, self.element, self.shape, self.tile.height
+        row_step, left_step = (1, height) if self.left else (shape.a_rows.last_stride, shape.a_depth.last_stride)
+        right_step = len(self.starts) * self.width if self.right else shape.b_depth
 
-        def finish(corner: Index, totals: list[Value]) -> None:
-            place = code.offset(result, corner, self.element)
-            for row, total in enumerate(totals):
-                vector_memory.store(code.offset(place, row * self.shape.columns, self.element), total, 1, self.used)
+        def factors(place: Value) -> list[Value]:
+            if self.right:
+                return [
+                    code.load(self._at(place, n * self.width), element, self.width) for n in range(len(self.starts))
+                ]
+            places = (self._at(place, start * shape.b_columns) for start in self.starts)
+            return [vector_memory.load(x, element, shape.b_columns, self.used, self.width) for x in places]
 
-        return finish
+        def one_run(run: Index, carried: Sums) -> Sums:
+            done = times(run, chunk.steps)
+            start = times(done, height) if self.left else self._run_start(chunk, run)
+            lefts, rights = [self._at(row, start) for row in rows], self._at(right, times(done, right_step))
 
-    def _through_epilogue(self, frame: Frame, nest: Nest) -> Finish:
+            def one_step(step: Index, sums: Sums) -> Sums:
+                vectors, along = factors(self._at(rights, times(step, right_step))), times(step, left_step)
+                places = [self._at(row, along) for row in lefts]
+                places += [self._at(places[0], row * row_step) for row in range(len(places), height)]
+                scalars = (code.load(place, element).splat(self.width) for place in places)
+                pairs = ((x, vector) for x in scalars for vector in vectors)
+                return [x.multiply_add(vector, total) for (x, vector), total in zip(pairs, sums)]
+
+            return count(code, 0, chunk.steps, 1, one_step, carried)
+
+        return count(
+            code, 0, chunk.runs, 1, one_run, [code.constant(0, element, self.width)] * (height * len(self.starts))
+        )
+
+    def _add_to_partial(self, number: Index, sums: Sums, chunk: _Chunk, corner: Index) -> None:
+        assert self.partial
+        code, is_first = self.code, as_value(self.code, chunk.number).equals(0)
+        start = self._at(self.frame.pointer(self.partial), times(number, len(sums) * self.width))
+        places = [self._at(start, position * self.width) for position in range(len(sums))]
+        sums = code.when(
+            ~is_first, lambda: [x + code.load(at, self.element, self.width) for x, at in zip(sums, places)], sums
+        )
+
+        def keep() -> None:
+            for x, place in zip(sums, places):
+                code.store(place, x)
+
+        code.only_if(as_value(code, chunk.number) < self.plan.chunks - 1, keep, lambda: self.finish(corner, sums))
+
+    def _store_tile(self, corner: Value, row_step: int, sums: Sums) -> None:
+        for position, x in enumerate(sums):
+            row, vector = divmod(position, len(self.starts))
+            vector_memory.store(self._at(corner, row * row_step + self.starts[vector]), x, 1, self.used)
+
+    def _into_result(self) -> Finish:
+        result = self.frame.pointer(self.result)
+        return lambda corner, sums: self._store_tile(self._at(result, corner), self.shape.columns, sums)
+
+    def _through_epilogue(self, nest: Nest) -> Finish:
         """The tile waits on the stack, so that the epilogue is one loop and not a copy for each row."""
-        code, row_type = frame.code, type_of(self.element, self.width)
+        code, columns = self.code, self.tile.columns
         (product,) = (term for term in nest.loads if term.buffer is self.result)
-        evaluator, tile = Evaluator(frame, nest), code.stack(f"[{self.height} x {row_type}]")
-        lanes = Lanes(len(nest.extents) - 1, self.width, self.used)
+        lanes = Lanes(len(nest.extents) - 1, power_of_two_above(columns), columns)
+        row_type = type_of(self.element, lanes.width)
+        evaluator, tile = Evaluator(self.frame, nest), code.stack(f"[{self.tile.height} x {row_type}]", _LINE_BYTES)
 
         def point(row: Index) -> None:
-            evaluator.provide(product, code.load(code.offset(tile, row, row_type), self.element, self.width))
-            for store, x in evaluator.values():
-                evaluator.store(store.buffer, store.access, x)
+            x = vector_memory.load(code.offset(tile, row, row_type), self.element, 1, columns, lanes.width)
+            evaluator.provide(product, x)
+            for store, value in evaluator.values():
+                evaluator.store(store.buffer, store.access, value)
 
-        def finish(corner: Index, totals: list[Value]) -> None:
+        def finish(corner: Index, sums: Sums) -> None:
             def one_row(row: Index, _: list[Value]) -> None:
                 indices = digits(plus(corner, times(row, self.shape.columns)), nest.extents)
                 evaluator.at(dict(enumerate(indices)), lambda: point(row), lanes)
 
-            for row, total in enumerate(totals):
-                code.store(code.offset(tile, row, row_type), total)
-            count(code, 0, self.height, 1, one_row)
+            self._store_tile(tile, lanes.width, sums)
+            count(code, 0, self.tile.height, 1, one_row)
 
         return finish
 
-    def _row_pointers(self, left: Value, top: Index) -> list[Value]:
-        code, rows = left.code, self.shape.a_rows
-        if len(rows.axes) > 1:
-            return [code.offset(left, locate(plus(top, row), rows), self.element) for row in range(self.height)]
-        first = code.offset(left, locate(top, rows), self.element)
-        return [code.offset(first, locate(row, rows), self.element) for row in range(self.height)]
 
-    def _tile(self, rows: list[Value], right: Value) -> list[Value]:
-        code, element = right.code, self.element
-        b_depth, b_columns = (self.used, 1) if self.packed else (self.shape.b_depth, self.shape.b_columns)
-        *outer, (length, stride) = self.shape.a_depth.axes or ((1, 0),)
-        zeros = [code.constant(0, element, self.width)] * self.height
-
-        def one_run(run: Index, carried: list[Value]) -> list[Value]:
-            a_start, b_start = locate(run, Layout(tuple(outer))), times(run, length)
-
-            def one_step(k: Index, totals: list[Value]) -> list[Value]:
-                place = code.offset(right, times(plus(b_start, k), b_depth), element)
-                factors = vector_memory.load(place, element, b_columns, self.used, self.width)
-                along = plus(a_start, times(k, stride))
-                scalars = (code.load(code.offset(row, along, element), element) for row in rows)
-                return [x.splat(self.width).multiply_add(factors, total) for x, total in zip(scalars, totals)]
-
-            def one_part(start: Index, totals: list[Value]) -> list[Value]:
-                part = count(code, start, least(plus(start, _LONGEST_CHAIN), length), 1, one_step, zeros)
-                return [total + more for total, more in zip(totals, part)]
-
-            if self.depth > _LONGEST_CHAIN:
-                return count(code, 0, length, _LONGEST_CHAIN, one_part, carried)
-            return count(code, 0, length, 1, one_step, carried)
-
-        return count(code, 0, self.depth // length, 1, one_run, zeros)
+def _stepped_back(number: Index, size: int, whole: int) -> Index:
+    """Where a part starts, if the last one ends at the edge."""
+    return least(times(number, size), whole - size) if whole % size else times(number, size)

@@ -5,6 +5,7 @@ Fits nests that read across what they write.
 
 import functools
 
+from kbuild.compiler.cpu import vector_memory
 from kbuild.compiler.cpu.emit_loops import Step, TiledLoops, Tiling
 from kbuild.compiler.cpu.frame import Task
 from kbuild.compiler.cpu.schedules.common import estimate, round_up, tasks_for
@@ -16,7 +17,6 @@ from kbuild.compiler.llvm.builder import Value
 from kbuild.compiler.llvm.index_math import Index, count, least, plus
 
 _TILE = 32
-_LANE_BYTES = 16  # shuffles are cheap only within this much of a register
 _MOST_WEIGHT = 64  # of all the copies of the body
 
 
@@ -34,7 +34,7 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
 
     turned = [term for term in crossing if term.kind == nodes.MEMORY and term.access.strides[across] == 1]
     turned = [term for term in turned if term.dtype.size == turned[0].dtype.size]
-    side = _LANE_BYTES // turned[0].dtype.size if turned else 0
+    side = vector_memory.LANE_BYTES // turned[0].dtype.size if turned else 0
     whole_squares = 1 < side <= min(width, stage.extents[across]) and stage.extents[last] >= width
     if not whole_squares or stage.in_place or side * stage.weight(last) > _MOST_WEIGHT or stage.size < 256:
         return tasks_for(stage, tiling, target)
@@ -77,24 +77,6 @@ class _Squares(TiledLoops):
         return []
 
     def _load_turned(self, term: Term) -> list[Value]:
-        """Each register gets pieces of a column side by side, and rounds of interleaving turn every square over."""
         assert term.buffer
-        code, side, width = self.code, self._side, self.tiling.width
-        element, stride = conversions.stored_element(term.dtype), term.access.strides[self.tiling.vector]
-        corner = self.evaluator.address(term.buffer, term.access)
-        registers = []
-        for first in range(side):
-            pieces = [
-                code.load(code.offset(corner, n * stride, element), element, side) for n in range(first, width, side)
-            ]
-            while len(pieces) > 1:
-                pieces = [low.shuffle(range(2 * low.lanes), high) for low, high in zip(pieces[::2], pieces[1::2])]
-            registers.append(pieces[0])
-        half = side // 2
-        masks = [
-            [square + start + lane // 2 + lane % 2 * width for square in range(0, width, side) for lane in range(side)]
-            for start in (0, half)
-        ]
-        for _ in range(side.bit_length() - 1):
-            registers = [a.shuffle(mask, b) for a, b in zip(registers[:half], registers[half:]) for mask in masks]
-        return registers
+        corner, stride = self.evaluator.address(term.buffer, term.access), term.access.strides[self.tiling.vector]
+        return vector_memory.load_turned(corner, conversions.stored_element(term.dtype), stride, self.tiling.width)

@@ -1,0 +1,115 @@
+"""Chooses how a matrix product is cut up: a tile for the registers, and blocks for the cache."""
+
+from typing import NamedTuple
+
+from kbuild.compiler.cpu.target import Target
+from kbuild.compiler.ir.nodes import Contraction
+
+_TINY_PRODUCT = 4096  # multiplications; a tile of one row is then quicker to compile, and as fast
+_ACCUMULATORS_FOR_LATENCY = 8  # so many sums must be in flight to keep two multipliers busy
+_SCATTERED_HEIGHT = 8  # rows that are not evenly spaced each take a register for their address
+_FIRST_CACHE_BYTES = 1 << 15
+_CHUNK_DEPTH = 256
+_LONGEST_CHAIN = 4096  # a longer sum is made in chunks, to keep it accurate
+_PACKED_ROWS = 48  # of the left operand at a time: whole cache lines, for any height that divides it
+
+
+class Tile(NamedTuple):
+    height: int
+    columns: int
+    lanes: int  # of a vector; the last one steps back to end at the tile's edge
+    line: int  # rows come in lines of this many, and a tile stays within one
+    is_even: bool  # its rows are evenly spaced
+
+    @property
+    def vectors(self) -> int:
+        return -(-self.columns // self.lanes)
+
+    @property
+    def cycles(self) -> float:
+        """For one step of depth, with two multipliers and two loads a cycle."""
+        products = self.height * self.vectors
+        return max(products + 1, self.height + self.vectors + 3, _ACCUMULATORS_FOR_LATENCY + 1) / 2
+
+
+class Blocking(NamedTuple):
+    """The right operand is taken a strip of panels at a time, and each tile of rows meets the whole strip."""
+
+    tile: Tile
+    tiles: int  # along the rows
+    panels: int  # along the columns, each as wide as a tile
+    strip: int  # panels
+    run: int  # the innermost part of the depth, which has one stride
+    chunk_runs: int  # the depth is taken so many runs at a time,
+    chunk_steps: int  # and so many steps of each
+    chunks: int
+    band: int  # the most tiles whose sums are kept between chunks
+    packs_right: bool
+    packed_tiles: int  # of the left operand, copied at a time; 0 if it is read in place
+
+    @property
+    def strips(self) -> int:
+        return -(-self.panels // self.strip)
+
+    @property
+    def chunk_depth(self) -> int:
+        return self.chunk_runs * self.chunk_steps
+
+
+def choose_blocking(shape: Contraction, size: int, target: Target) -> Blocking:
+    """`size` is that of an element."""
+    tile, depth = _choose_tile(shape, size, target), shape.a_depth.size
+    tiles, panels = shape.a_rows.size // tile.line * -(-tile.line // tile.height), -(-shape.columns // tile.columns)
+    # A share of the second level of the cache, which is at least 1 MiB wherever there is AVX-512.
+    room, panel_row = 1 << (19 if target.vector_bytes == 64 else 18), tile.columns * size
+    jump = abs(shape.a_depth.last_stride) * size
+    packs_left = tile.is_even and shape.a_rows.last_stride == 1 and depth * jump > _FIRST_CACHE_BYTES
+    packs_left = packs_left and jump * min(panels, 4) >= 2048
+    is_whole = depth * panel_row * min(panels, 2) <= room and depth <= (
+        2 * _CHUNK_DEPTH if packs_left else _LONGEST_CHAIN
+    )
+    run = shape.a_depth.axes[-1][0] if shape.a_depth.axes else 1
+    most = depth if is_whole else _CHUNK_DEPTH * (2 if panels == 1 else 1)
+    chunk_steps, chunk_runs = _even_part(run, most), _even_part(depth // run, max(1, most // run))
+    chunks = -(-run // chunk_steps) * -(-depth // run // chunk_runs)
+    room //= 1 if chunks == 1 else 2
+    strip = _even_part(panels, max(1, room // (chunk_steps * chunk_runs * panel_row)))
+    band = tiles if chunks == 1 else min(tiles, max(1, 2 * room // (strip * panel_row * tile.height)))
+    is_near = depth * abs(shape.b_depth) * size <= _FIRST_CACHE_BYTES or (
+        panels == 1 and shape.b_depth == shape.columns
+    )
+    packs_right = tile.height > 1 or depth * shape.columns > _TINY_PRODUCT
+    packs_right = packs_right and (shape.b_columns != 1 or not is_near)
+    packed_tiles = min(tiles, _PACKED_ROWS // tile.height) if packs_left else 0
+    return Blocking(tile, tiles, panels, strip, run, chunk_runs, chunk_steps, chunks, band, packs_right, packed_tiles)
+
+
+def _even_part(whole: int, most: int) -> int:
+    """The least size that cuts `whole` into as few parts as `most` does."""
+    return -(-whole // -(-whole // most))
+
+
+def _choose_tile(shape: Contraction, size: int, target: Target) -> Tile:
+    rows, lanes = shape.a_rows.size, target.vector_bytes // size
+    line = shape.a_rows.axes[-1][0] if shape.a_rows.axes else 1
+    if shape.a_batches.size * rows * shape.a_depth.size * shape.columns <= _TINY_PRODUCT:
+        return Tile(1, min(shape.columns, 2 * lanes), lanes, line, True)
+    # Arm multiplies by a lane of a register, so each row's factor takes one.
+    is_arm, candidates = target.arch == "aarch64", []
+    for vectors in range(1, 1 + min(-(-shape.columns // lanes), target.vector_registers // 8 + (lanes * size < 64))):
+        spare = target.vector_registers - vectors - (4 if is_arm else 1 if target.has_fma else 2)
+        columns = min(shape.columns, vectors * lanes)
+        for height in range(1, 1 + min(14, spare // vectors)):
+            candidates += [Tile(height, columns, lanes, line, True)] * (height <= line)
+            candidates += [Tile(height, columns, lanes, rows, False)] * (
+                line < rows and height <= min(rows, _SCATTERED_HEIGHT)
+            )
+
+    def cycles(tile: Tile) -> float:
+        tiles, panels = rows // tile.line * -(-tile.line // tile.height), -(-shape.columns // tile.columns)
+        # The right operand comes from the second level of the cache, and rows a page apart share a set in the first.
+        crowded = tile.height > 8 and shape.a_rows.last_stride * size % 4096 == 0
+        each = tile.cycles + tile.vectors / 8 + tile.height / 16 + (0 if tile.is_even else 0.5) + 4 * crowded
+        return tiles * panels * each
+
+    return min(candidates, key=cycles)

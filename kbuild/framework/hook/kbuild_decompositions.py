@@ -1,0 +1,187 @@
+"""Ops that MindSpore's pass cannot hand over, written with ops that it can.
+
+They stand in only while a graph is compiled, so eager calls and exported models keep the real ops. MindSpore reads the
+inner functions' source, and works out their conditions on shapes and types as it compiles.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+ms: Any = importlib.import_module("mindspore")
+ops = ms.ops
+_PARSERS = ("mindspore._extends.parse", "mindspore.graph._parse")
+_UNCHANGED = "real_op"  # the name under which a decomposition calls the op that it stands for
+
+Function = Callable[..., Any]
+
+
+def _is_plain(x: Any) -> Any:
+    """Whether it is a float32 tensor of known size, with elements."""
+    return (
+        isinstance(x, ms.Tensor)
+        and x.dtype == ms.float32
+        and not ops.is_sequence_value_unknown(x.shape)
+        and 0 not in x.shape
+    )
+
+
+def _with(values: Any, axis: int, value: Any) -> Any:
+    return values[:axis] + (value,) + values[axis + 1 :]
+
+
+def _batch_norm(real_op: Any) -> Function:
+    """Of `nn.BatchNorm1d`, `2d` and `3d`, which read only the first output."""
+    is_training, epsilon, momentum = real_op.is_training, real_op.epsilon, real_op.momentum
+
+    def batch_norm(x: Any, gamma: Any, beta: Any, moving_mean: Any, moving_variance: Any) -> Any:
+        if not (
+            _is_plain(x)
+            and _is_plain(gamma)
+            and x.ndim in (2, 4)
+            and x.shape[1:2] == gamma.shape
+            and x.size > gamma.size
+        ):
+            return real_op(x, gamma, beta, moving_mean, moving_variance)
+        axes = (0, 2, 3) if x.ndim == 4 else (0,)
+        shape = _with((1,) * x.ndim, 1, x.shape[1])
+        if not is_training:
+            scale = (gamma / ops.sqrt(moving_variance + epsilon)).reshape(shape)
+            return ((x - moving_mean.reshape(shape)) * scale + beta.reshape(shape),)
+        # `drift` is 0, but carries the mean's gradient. So the backward pass needs only two sums over the batch.
+        mean = x.mean(axes, True)
+        centred, drift = x - ops.stop_gradient(mean), mean - ops.stop_gradient(mean)
+        variance = ops.square(centred).mean(axes, True) - ops.square(drift)
+        scale = gamma.reshape(shape) / ops.sqrt(variance + epsilon)
+        count = x.size // gamma.size
+        new_mean = moving_mean * (1 - momentum) + mean.reshape(-1) * momentum
+        new_variance = moving_variance * (1 - momentum) + variance.reshape(-1) * (momentum * count / (count - 1))
+        ops.assign(moving_mean, ops.stop_gradient(new_mean))
+        ops.assign(moving_variance, ops.stop_gradient(new_variance))
+        return (centred * scale + (beta.reshape(shape) - drift * scale),)
+
+    return batch_norm
+
+
+class _Split(ms.nn.Cell):  # type: ignore[misc]
+    """`Split` and `Unstack`. The gradient of a slice cannot be fused, so this has a gradient of its own."""
+
+    def __init__(self, real_op: Any) -> None:
+        super().__init__()
+        self.real_op, self.axis, self.drops_axis = real_op, real_op.axis, isinstance(real_op, ops.Unstack)
+        self.output_num = 1 if self.drops_axis else real_op.output_num
+
+    def construct(self, x: Any) -> Any:
+        if not (_is_plain(x) and -x.ndim <= self.axis < x.ndim and x.shape[self.axis] % self.output_num == 0):
+            return self.real_op(x)
+        return _Slices(self.axis % x.ndim, x.shape[self.axis] if self.drops_axis else self.output_num, self.drops_axis)(
+            x
+        )
+
+
+class _Slices(ms.nn.Cell):  # type: ignore[misc]
+    def __init__(self, axis: int, count: int, drops_axis: bool) -> None:
+        super().__init__()
+        self.axis, self.count, self.drops_axis = axis, count, drops_axis
+
+    def construct(self, x: Any) -> Any:
+        axis, length, starts, pieces = self.axis, x.shape[self.axis] // self.count, (0,) * x.ndim, ()
+        for number in range(self.count):
+            piece = ops.slice(x, _with(starts, axis, number * length), _with(x.shape, axis, length))
+            pieces += (piece.squeeze(axis) if self.drops_axis else piece,)
+        return pieces
+
+    def bprop(self, x: Any, pieces: Any, slopes: Any) -> Any:
+        return (ops.stack(slopes, self.axis).reshape(x.shape),)
+
+
+def _can_join(tensors: Any, axis: Any) -> Any:
+    if not (isinstance(tensors, (tuple, list)) and ops.isconstant(axis) and isinstance(axis, int)):
+        return False
+    if not (ops.isconstant(len(tensors)) and len(tensors) > 1):
+        return False
+    for x in tensors:
+        if not (_is_plain(x) and x.ndim == tensors[0].ndim and -x.ndim <= axis < x.ndim):
+            return False
+        if _with(x.shape, axis % x.ndim, 1) != _with(tensors[0].shape, axis % x.ndim, 1):
+            return False
+    return True
+
+
+def _joined(tensors: Any, axis: int) -> Any:
+    """A sum of tensors that are padded with zeros, which kbuild's compiler turns back into a copy."""
+    rank, length, start, padded = tensors[0].ndim, 0, 0, ()
+    for x in tensors:
+        length += x.shape[axis]
+    for x in tensors:
+        padded += (ops.Pad(_with(((0, 0),) * rank, axis, (start, length - start - x.shape[axis])))(x),)
+        start += x.shape[axis]
+    return ops.addn(padded)
+
+
+def _concat(real_op: Any) -> Function:
+    axis = real_op.axis
+
+    def concat(tensors: Any) -> Any:
+        return _joined(tensors, axis % tensors[0].ndim) if _can_join(tensors, axis) else real_op(tensors)
+
+    return concat
+
+
+def _cat(real_op: Any) -> Function:
+    def cat(tensors: Any, axis: Any = 0) -> Any:
+        return _joined(tensors, axis % tensors[0].ndim) if _can_join(tensors, axis) else real_op(tensors, axis)
+
+    return cat
+
+
+def _pad(real_op: Any) -> Any:
+    """The pass does not send a list of pairs, so the op gets a plain list too."""
+    return real_op.add_prim_attr("head", tuple(before for before, _ in real_op.paddings))
+
+
+_BY_CLASS = {ops.Pad: _pad, ops.Split: _Split, ops.Unstack: _Split, ops.Concat: _concat}
+_made: dict[int, tuple[object, Function]] = {}  # MindSpore knows a function by its id, so each must stay alive
+
+
+def _stand_in(found: Any, symbol: str = "") -> Any:
+    if symbol == _UNCHANGED:
+        return found
+    if type(found) is ops.BatchNorm and symbol in ("bn_train", "bn_infer"):
+        make: Callable[[Any], Function] | None = _batch_norm
+    else:
+        make = _cat if found is ops.cat else _BY_CLASS.get(type(found))
+    if make is None:
+        return found
+    if id(found) not in _made:
+        _made[id(found)] = found, make(found)
+    return _made[id(found)][1]
+
+
+@contextlib.contextmanager
+def in_place_of_primitives() -> Iterator[None]:
+    """MindSpore's compiler gets each object that a graph names or makes from one of two Python functions."""
+    is_sharded = ms.get_auto_parallel_context("parallel_mode") in ("semi_auto_parallel", "auto_parallel")
+    modules: list[Any] = [sys.modules[name] for name in _PARSERS if name in sys.modules and not is_sharded]
+    saved = [(module, module.resolve_symbol, module.create_instance) for module in modules]
+    for module, resolve, create in saved:
+        module.resolve_symbol = functools.partial(_resolved, resolve)
+        module.create_instance = functools.partial(_created, create)
+    try:
+        yield
+    finally:
+        for module, resolve, create in saved:
+            module.resolve_symbol, module.create_instance = resolve, create
+
+
+def _resolved(resolve: Function, namespace: Any, symbol: str) -> Any:
+    return _stand_in(resolve(namespace, symbol), symbol)
+
+
+def _created(create: Function, *arguments: Any) -> Any:
+    return _stand_in(create(*arguments))

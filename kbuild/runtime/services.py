@@ -1,0 +1,154 @@
+"""The library that gives a framework's kernels its own threads, a workspace that is kept, and a profiler.
+
+The hook loads it ahead of any kernel, and fills in `State`. Kernels find it by the name of its table.
+"""
+
+import ctypes
+
+from kbuild.compiler.cpu import elf, syscalls, target
+from kbuild.compiler.cpu.entry_points import RUNTIME_TABLE, shared_data
+from kbuild.compiler.cpu.link import link
+from kbuild.compiler.llvm import codegen
+from kbuild.compiler.llvm.builder import Code, Value
+from kbuild.compiler.llvm.index_math import Index, count
+from kbuild.framework.hook.kbuild_runtime import KEPT_BLOCKS, Block, Event, State
+
+_HUGE_PAGE = 2 << 20
+_HEADER_BYTES = 64  # ahead of a block: its slot, or null if it is not kept, and then its mapping and that one's size
+_CLONE = 2  # what libstdc++ asks of the manager of a `std::function` when it copies one
+_CLOCK_MONOTONIC = 1
+
+
+def library() -> bytes:
+    code = Code(target.BASELINES[target.HOST_ARCH])
+    code.lines.append("@reference = external hidden constant i64")
+    services = _Services(code)
+    code.function("i1 @manager(ptr %into, ptr %source, i32 %operation)", services.manager, "i1 false")
+    code.function("i32 @invoker(ptr %function, ptr %content, ptr %id)", services.invoker, "i32 0")
+    code.function("i32 @kbuild_launch(ptr %task, ptr %data, i32 %wanted)", services.launch, "i32 0")
+    code.function("ptr @kbuild_allocate(i64 %size)", services.allocate, None)
+    code.function("void @kbuild_release(ptr %block)", services.release)
+    code.function("void @kbuild_observe(ptr %plan, i64 %steps)", services.observe)
+    linked = link(codegen.object_code(code.text(), code.target), end_symbol="reference")
+    exports = {name: place for name, place in linked.functions.items() if name.startswith("kbuild_")}
+    state = elf.SharedData(RUNTIME_TABLE, ctypes.sizeof(State), len(linked.code))
+    return elf.shared_library(elf.Image(code.target.arch, linked.code + bytes(8), exports, state))
+
+
+class _Services:
+    def __init__(self, code: Code) -> None:
+        self._code = code
+
+    def _parameter(self, name: str, element: str = "ptr") -> Value:
+        return Value(self._code, f"%{name}", element)
+
+    def _place(self, field: str) -> Value:
+        state = shared_data(Value(self._code, "@reference", "ptr"))
+        return self._code.offset(state, getattr(State, field).offset, "i8")
+
+    def _read(self, field: str, element: str) -> Value:
+        return self._code.load(self._place(field), element)
+
+    def _words(self, pointer: Value, number: int) -> list[Value]:
+        return [self._code.offset(pointer, position, "ptr") for position in range(number)]
+
+    # Threads. MindSpore's pool takes a `std::function`: two words of its own, a manager and an invoker.
+
+    def launch(self) -> None:
+        code, task, data = self._code, self._parameter("task"), self._parameter("data")
+        pool = code.invoke(self._read("find_pool", "ptr").name, [], "ptr")
+        first, last = (
+            code.load(x, "i64") for x in self._words(code.offset(pool, self._read("workers", "i64"), "i8"), 2)
+        )
+        threads = ((last - first) >> 3).intrinsic("smin", self._read("threads", "i64")).convert("trunc", "i32")
+        threads = threads.intrinsic("smin", self._parameter("wanted", "i32"))
+
+        def on_pool() -> None:
+            function, content = code.stack("[4 x ptr]"), code.stack("i32")
+            parts = (task, data, Value(code, "@manager", "ptr"), Value(code, "@invoker", "ptr"))
+            for place, part in zip(self._words(function, 4), parts):
+                code.store(place, part)
+            code.store(content, threads)
+            code.invoke(self._read("parallel_launch", "ptr").name, [pool, function, content, threads], "i32")
+
+        code.only_if(
+            threads > 1, on_pool, lambda: code.invoke(task.name, [threads.like(0), threads.like(1), data], "i32")
+        )
+
+    def manager(self) -> None:
+        code, into, source = self._code, self._parameter("into"), self._parameter("source")
+        code.only_if(
+            self._parameter("operation", "i32").equals(_CLONE), lambda: code.store(into, code.load(source, "i64", 2))
+        )
+
+    def invoker(self) -> None:
+        code = self._code
+        task, data = (code.load(word, "ptr") for word in self._words(self._parameter("function"), 2))
+        threads = code.load(code.load(self._parameter("content"), "ptr"), "i32")
+        code.invoke(task.name, [code.load(self._parameter("id"), "i32"), threads, data], "i32")
+
+    # The workspace. A call takes the first block that is free, so one block serves all kernels that run in turn.
+
+    def allocate(self) -> Value:
+        code, size, null = self._code, self._parameter("size", "i64"), Value(self._code, "null", "ptr")
+
+        def try_slot(number: Index, found: list[Value]) -> list[Value]:
+            def claim() -> list[Value]:
+                slot = code.offset(self._place("blocks"), number * ctypes.sizeof(Block), "i8")
+                return [code.update_atomic("xchg", slot, 1).equals(0).select(slot, null)]
+
+            return code.when(found[0].is_null(), claim, found)
+
+        (slot,) = count(code, 0, KEPT_BLOCKS, 1, try_slot, [null])
+        (block,) = code.when(slot.is_null(), lambda: [self._map(size, null)], [null])
+        return code.when(~slot.is_null(), lambda: [self._grown(slot, size)], [block])[0]
+
+    def _grown(self, slot: Value, size: Value) -> Value:
+        code = self._code
+        block, capacity = (code.offset(slot, field.offset, "i8") for field in (Block.address, Block.size))
+
+        def grow() -> None:
+            old = code.load(block, "ptr")
+            code.only_if(~old.is_null(), lambda: self._unmap(old))
+            code.store(block, self._map(size, slot))
+            code.store(capacity, size)
+
+        code.only_if(code.load(capacity, "i64") < size, grow)
+        return code.load(block, "ptr")
+
+    def _map(self, size: Value, slot: Value) -> Value:
+        """Large blocks start on a huge page, which spares a product most misses of the address cache."""
+        code = self._code
+        is_large = size >= _HUGE_PAGE
+        length = size + is_large.select(size.like(2 * _HUGE_PAGE), _HEADER_BYTES)
+        mapping = syscalls.map_pages(length)
+        syscalls.stop_if_null(mapping)
+        code.only_if(is_large, lambda: syscalls.prefer_huge_pages(mapping, length))
+        header = code.offset(mapping, is_large.select(-mapping.convert("ptrtoint", "i64") & _HUGE_PAGE - 1, 0), "i8")
+        for place, word in zip(self._words(header, 3), (slot, mapping, length)):
+            code.store(place, word)
+        return code.offset(header, _HEADER_BYTES, "i8")
+
+    def _unmap(self, block: Value) -> None:
+        _, mapping, length = self._words(self._code.offset(block, -_HEADER_BYTES, "i8"), 3)
+        syscalls.unmap_pages(self._code.load(mapping, "ptr"), self._code.load(length, "i64"))
+
+    def release(self) -> None:
+        code, block = self._code, self._parameter("block")
+        slot = code.load(code.offset(block, -_HEADER_BYTES, "i8"), "ptr")
+        code.only_if(slot.is_null(), lambda: self._unmap(block), lambda: code.update_atomic("xchg", slot, 0))
+
+    # The profiler
+
+    def observe(self) -> None:
+        code = self._code
+        number = code.update_atomic("add", self._place("event_count"), 1)
+
+        def record() -> None:
+            event = code.offset(self._read("events", "ptr"), number * ctypes.sizeof(Event), "i8")
+            code.store(code.offset(event, Event.plan.offset, "i8"), self._parameter("plan"))
+            code.store(code.offset(event, Event.steps.offset, "i8"), self._parameter("steps", "i64"))
+            when = code.offset(event, Event.seconds.offset, "i8")
+            code.invoke(self._read("clock_gettime", "ptr").name, [code.constant(_CLOCK_MONOTONIC, "i32"), when], "i32")
+
+        code.only_if(number < self._read("event_limit", "i64"), record)
