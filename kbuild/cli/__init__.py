@@ -18,7 +18,7 @@ COMMANDS = {
     "rebuild": "bring a folder of kernels up to date, in place",
     "explain": "show a kernel's graph, its candidates, and why it was or would be built",
     "cache": "look after the local cache: stats, verify, gc, export FILE, import FILE",
-    "bench": "time each kernel, beside its memory floor and another backend's",
+    "bench": "time each kernel, beside its floor and another backend's",
     "check": "validate descriptions, and say which backends take each",
     "run": "run a MindSpore program with kbuild as its build server",
     "serve": "speak MindSpore's build-server protocol on two descriptors",

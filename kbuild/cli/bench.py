@@ -36,7 +36,7 @@ def run(arguments: Namespace) -> int:
     return 0 if all(backends[0] in row.seconds for row in found) else 1
 
 
-def _show_time(seconds: float | None) -> str:
+def show_time(seconds: float | None) -> str:
     if seconds is None:
         return "-"
     scale, unit = next((pair for pair in ((1, "s"), (1e3, "ms"), (1e6, "us")) if seconds * pair[0] >= 1), (1e9, "ns"))
@@ -55,7 +55,7 @@ def _print_table(found: Sequence[Measurement], backends: Sequence[str]) -> None:
     for row in found:
         own = row.seconds.get(first)
         pairs = [(own, row.floor), *((row.seconds.get(peer), own) for peer in peers)]
-        cells = [_show_time(seconds) for seconds in (row.floor, *map(row.seconds.get, backends))]
+        cells = [show_time(seconds) for seconds in (row.floor, *map(row.seconds.get, backends))]
         for column, (above, below) in zip(ratios, pairs):
             column += [above / below] if above and below else []
             cells.append(f"{column[-1]:.2f}" if above and below else "-")

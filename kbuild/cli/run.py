@@ -11,6 +11,7 @@ from argparse import REMAINDER, SUPPRESS, ArgumentParser, Namespace
 
 from kbuild import log
 from kbuild.cli.options import add_settings, setting_words, settings_from
+from kbuild.engine.trace import Trace
 from kbuild.errors import KbuildError, SettingsError
 from kbuild.framework.hook import kbuild_link as link
 from kbuild.framework.session import HOOK_FOLDER, OWN_COMMAND, Session, runtime_library
@@ -26,6 +27,9 @@ def configure(parser: ArgumentParser) -> None:
     parser.usage = "kbuild run [options] -- COMMAND..."
     parser.add_argument("command", nargs=REMAINDER, metavar="COMMAND", help="such as: python train.py")
     parser.add_argument("--fuse", action="store_true", help="turn MindSpore's graph-kernel fusion on")
+    parser.add_argument("--profile", action="store_true", help="end with where the time of a step went")
+    parser.add_argument("--profile-json", metavar="FILE", help="profile, and write the figures to this file")
+    parser.add_argument("--profile-trace", metavar="FILE", help="profile, and write a trace that Perfetto opens")
     parser.add_argument("--attach", action="store_true", help="run nothing; print Python code that attaches kbuild")
     parser.add_argument("--attached", action="store_true", help=SUPPRESS)  # the session of a process that attached
     parser.add_argument("--called", action="store_true", help=SUPPRESS)  # by a hook that outlived its session
@@ -42,11 +46,27 @@ def run(arguments: Namespace) -> int:
     if bool(command) == (arguments.attach or arguments.attached):
         raise SettingsError("give either a command, as in `kbuild run -- python train.py`, or --attach")
     if arguments.attach:
-        words = [*OWN_COMMAND, "run", "--attached", *["--fuse"] * arguments.fuse, *setting_words(arguments)]
+        words = [*OWN_COMMAND, "run", "--attached", *_own_words(arguments), *setting_words(arguments)]
         print(f"__import__('runpy').run_path({HOOK_FOLDER + '/sitecustomize.py'!a})['load_hook']().attach({words!a})")
         return 0
+    if not (arguments.profile or arguments.profile_json or arguments.profile_trace):
+        return _run_session(arguments, command, None)
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="kbuild-profile-") as folder:
+        return _run_session(arguments, command, folder)
+
+
+def _own_words(arguments: Namespace) -> list[str]:
+    files = {"--profile-json": arguments.profile_json, "--profile-trace": arguments.profile_trace}
+    switches = ["--fuse"] * arguments.fuse + ["--profile"] * arguments.profile
+    return switches + [f"{flag}={path}" for flag, path in files.items() if path]
+
+
+def _run_session(arguments: Namespace, command: list[str], profile_folder: str | None) -> int:
+    trace = Trace(keep_events=bool(arguments.profile_trace))
     try:
-        session = _start_session(arguments)
+        session = _start_session(arguments, profile_folder)
     except SettingsError as error:
         if arguments.attached:
             print(json.dumps({"error": str(error)}))
@@ -60,11 +80,19 @@ def run(arguments: Namespace) -> int:
         return 127 if isinstance(error, FileNotFoundError) else 126
     finally:
         session.close()
+    if profile_folder:
+        from kbuild.cli.profile import report
+
+        try:
+            report(profile_folder, trace, arguments.profile_json, arguments.profile_trace)
+        except OSError as error:
+            log.error(f"the profile could not be written: {error}")
+            code = code or 1
     print(session.tally.summary(), file=sys.stderr, flush=True)
     return code
 
 
-def _start_session(arguments: Namespace) -> Session:
+def _start_session(arguments: Namespace, profile_folder: str | None) -> Session:
     from kbuild.engine.engine import Engine
 
     settings = settings_from(arguments)
@@ -72,7 +100,7 @@ def _start_session(arguments: Namespace) -> Session:
     # Whole clusters are for `native` alone: AKG takes minutes over one.
     chooses = settings.fusion == "kbuild" and settings.backend[:1] in ((), ("native",))
     options = {"fuse": arguments.fuse, "chooses": chooses and (arguments.fuse or arguments.attached)}
-    return Session(settings, options | {"settings": setting_words(arguments)}, _answer)
+    return Session(settings, options | {"profile": profile_folder, "settings": setting_words(arguments)}, _answer)
 
 
 def _wait_for_caller(variables: dict[str, str]) -> int:

@@ -22,7 +22,7 @@ class Measurement(NamedTuple):
     source: str
     seconds: dict[str, float]  # of one call, by backend
     errors: dict[str, str]  # why a backend has no time
-    floor: float | None = None  # seconds to copy as many bytes as the kernel reads and writes
+    floor: float | None = None  # the seconds that its bytes or its products need, whichever is more
     bytes: int | None = None
 
 

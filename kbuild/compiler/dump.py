@@ -1,9 +1,11 @@
-"""The early stages of a compile as text, for `--dump`."""
+"""The early stages of a compile as text, for `--dump` and `--profile`."""
+
+import math
 
 from kbuild.compiler.ir import nodes
 from kbuild.compiler.ir.layout import Access
-from kbuild.compiler.ir.nest import Chain, Routine, Stage, nests_of
-from kbuild.compiler.ir.nodes import Buffer
+from kbuild.compiler.ir.nest import Chain, Nest, Routine, Stage, nests_of
+from kbuild.compiler.ir.nodes import Buffer, Contraction
 from kbuild.description import Graph, Tensor
 
 
@@ -53,3 +55,21 @@ def describe_stages(levels: list[list[Stage]]) -> str:
                 for store in nest.stores:
                     lines.append(f"    {element(store.buffer, store.access)} {store.reduction}= {names[store.term]}")
     return "\n".join(lines) + "\n"
+
+
+def label_of(stages: list[Stage]) -> str:
+    """A few words on the largest of the stages that run together."""
+    if not stages:
+        return "nothing"
+    stage = max(stages, key=lambda x: math.inf if isinstance(x, Routine) else sum(nest.size for nest in nests_of(x)))
+    nests, more = nests_of(stage), f", and {len(stages) - 1} more" if len(stages) > 1 else ""
+    names = [term.detail for nest in nests for term in nest.terms if term.kind == nodes.APPLY]
+    names = list(dict.fromkeys([*(store.reduction for nest in nests for store in nest.reductions), *names]))
+    ops = " ".join(names[:4]) + "..." * (len(names) > 4)
+    if not isinstance(stage, Routine):
+        extents = stage.extents if isinstance(stage, Nest) else max(nests, key=lambda nest: nest.size).extents
+        return f"{ops or 'copy'} over {'x'.join(map(str, extents))}{more}"
+    if not isinstance(shape := stage.detail, Contraction):
+        return f"{type(shape).__name__.lower()} into {stage.result.size}{more}"
+    batches = f"{shape.a_batches.size} of " * (shape.a_batches.size > 1)
+    return f"product {batches}{shape.a_rows.size}x{shape.a_depth.size}x{shape.columns}{ops and f', then {ops}'}{more}"

@@ -9,7 +9,7 @@ from kbuild.compiler.cpu.emit_module import write_program
 from kbuild.compiler.cpu.entry_points import static_image
 from kbuild.compiler.cpu.link import link
 from kbuild.compiler.cpu.target import Target
-from kbuild.compiler.dump import describe_graph, describe_stages
+from kbuild.compiler.dump import describe_graph, describe_stages, label_of
 from kbuild.compiler.llvm import codegen
 from kbuild.compiler.passes.fusion import fuse
 from kbuild.compiler.passes.lower import lower
@@ -28,8 +28,9 @@ def compile_graph(
     if dump:
         _dump_stages(dump, graph, program.ir, target)
         dump("2-stages.txt", describe_stages(levels).encode())
+    labels = [label_of(step.stages) for step in program.steps]
     image = static_image(name, program, target)
-    return _files(name, image, target, blockDim=program.block_dim, schedules=program.schedules)
+    return _files(name, image, target, blockDim=program.block_dim, schedules=program.schedules, stages=labels)
 
 
 def compile_dynamic(name: str, graph: Graph, target: Target, dump: Dump | None = None) -> dict[str, bytes]:

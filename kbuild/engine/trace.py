@@ -16,6 +16,10 @@ class Trace:
         self._events: list[tuple[str, str, float, float, dict[str, Any]]] | None = [] if keep_events else None
         self._origin = time.time()
 
+    @property
+    def keeps_events(self) -> bool:
+        return self._events is not None
+
     def add(self, lane: str, phase: str, start: float, seconds: float, **details: Any) -> None:
         self.phases[phase] += seconds
         if self._events is not None:

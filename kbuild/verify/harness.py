@@ -1,6 +1,7 @@
 """Machine code that calls kernels in a loop and runs their threads, because Python takes longer than a small kernel."""
 
 import ctypes
+import functools
 import threading
 from collections.abc import Callable
 from ctypes import c_int64, c_void_p
@@ -14,6 +15,7 @@ from kbuild.compiler.llvm.index_math import count
 from kbuild.runtime.loader import Kernel
 
 _TASK, _DATA, _STARTED, _FINISHED = 0, 1, 2, 16  # words of the shared state; the last has a cache line to itself
+_MULTIPLY_ROUNDS, _SUMS_IN_FLIGHT = 20_000, 12
 _libc = ctypes.CDLL(None)
 
 
@@ -35,9 +37,15 @@ class Harness:
             code.function(f"void @repeat{caller}(ptr %kernel, ptr %arguments, i64 %times)", self._repeat)
         code.function("i32 @copy_share(i32 %id, i32 %count, ptr %arguments)", self._copy_share, "i32 0")
         code.function("void @copy_kernel(ptr %arguments)", self._copy)
+        code.function("i32 @multiply_share(i32 %id, i32 %count, ptr %arguments)", self._multiply_share, "i32 0")
+        code.function("void @multiply_kernel(ptr %arguments)", self._multiply)
         linked = link(codegen.object_code(code.text(), code.target))
         # Its arguments are a source, a destination, a number of bytes, and whether to use the threads.
-        self.copier = Kernel(elf.shared_library(elf.Image(code.target.arch, linked.code, linked.functions)), "copy")
+        image = elf.shared_library(elf.Image(code.target.arch, linked.code, linked.functions))
+        self.copier = Kernel(image, "copy")
+        # It does `multiplier_flops` in registers. Its argument is a vector of zeros, which it reads and writes.
+        self.multiplier = Kernel(image, "multiply")
+        self.multiplier_flops = threads * _MULTIPLY_ROUNDS * _SUMS_IN_FLIGHT * code.target.vector_bytes // 2
         library = self.copier.library
         launch = ctypes.cast(library["launch"], c_void_p).value
         self._callbacks = (c_void_p * 4)(launch, _address_of("malloc"), _address_of("free"))
@@ -61,6 +69,7 @@ class Harness:
         for thread in self._team:
             thread.join()
         self.copier.close()
+        self.multiplier.close()
 
     def _value(self, name: str, element: str = "ptr") -> Value:
         return Value(self._code, name, element)
@@ -134,3 +143,15 @@ class Harness:
         zero, alone = code.constant(0, "i32"), self._argument(4, "i64").equals(0)
         code.only_if(alone, lambda: code.invoke("@copy_share", [zero, zero.like(1), arguments], "i32"))
         code.only_if(~alone, lambda: code.invoke("@launch", [self._value("@copy_share"), arguments, zero], "i32"))
+
+    def _multiply_share(self) -> None:
+        code, place = self._code, self._argument(1, "ptr")
+        x = code.load(place, "float", code.target.vector_bytes // 4)
+        starts = [x + number for number in range(_SUMS_IN_FLIGHT)]  # equal sums would be merged into one
+        sums = count(code, 0, _MULTIPLY_ROUNDS, 1, lambda _, sums: [x.multiply_add(x, total) for total in sums], starts)
+        code.store(place, functools.reduce(Value.__mul__, sums))
+
+    def _multiply(self) -> None:
+        self._code.invoke(
+            "@launch", [self._value("@multiply_share"), self._value("%arguments"), self._code.constant(0, "i32")], "i32"
+        )

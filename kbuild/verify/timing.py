@@ -1,4 +1,4 @@
-"""Times CPU kernels against one another, and against copying their bytes."""
+"""Times CPU kernels against one another, and against their floors."""
 
 import contextlib
 import time
@@ -9,20 +9,21 @@ import numpy as np
 
 from kbuild.description import Description
 from kbuild.reference.arrays import Array
-from kbuild.reference.evaluation import results_of
 from kbuild.runtime.loader import Kernel
+from kbuild.verify.floors import Work, work_of
 from kbuild.verify.harness import Harness
 from kbuild.verify.inputs import sample_inputs
 
 _TURN_SECONDS = 0.001  # a turn repeats a kernel for at least this long
 _TURNS = 10
 _WARMING_CALLS = 4  # a large cache takes several passes to give up other data
+_LARGEST_COPY = 1 << 28
 _BUDGET_SECONDS = 0.5  # for each kernel; a slow one gets fewer turns, but at least two
 
 
 class Timings(NamedTuple):
     seconds: list[float]  # of one call of each kernel, in its best turn
-    floor: float  # of copying half of `moved_bytes`, which reads and writes that many in all
+    floor: float  # see `floors`
     moved_bytes: int  # of the tensors that the kernel touches, each counted once
 
 
@@ -30,24 +31,40 @@ def time_kernels(description: Description, libraries: Sequence[bytes], threads: 
     """The kernels take turns on the same buffers. A wrong one can kill the process: verify them first."""
     graph = description.graph
     assert graph is not None, "only a description with a graph has sample inputs"
-    results = [output for output in graph.outputs if output.source]
-    used = {x.id for op in graph.ops for x in op.inputs} | {x.id for x in results_of(graph)}
-    used |= {graph.inputs[position].id for position in graph.writes}
-    moved = sum(x.nbytes for x in graph.inputs if x.id in used) + sum(output.declared.nbytes for output in results)
-
+    work = work_of(graph)
     buffers = [_placed(tensor.nbytes) for tensor in (*graph.inputs, *(output.declared for output in graph.outputs))]
     for buffer, sample in zip(buffers, sample_inputs(graph)):
         buffer[:] = sample.reshape(-1).view(np.uint8)
-    halves = [_placed(moved // 2), _placed(moved // 2)]
+    halves = [_placed(work.bytes // 2), _placed(work.bytes // 2)]
     with contextlib.ExitStack() as stack:
-        harness = stack.enter_context(Harness(threads, callers=len(libraries) + 2))
+        harness = stack.enter_context(Harness(threads, callers=len(libraries) + 3))
         kernels = [stack.enter_context(Kernel(library, description.name)) for library in libraries]
         calls = [harness.caller(kernel, [buffer.ctypes.data for buffer in buffers]) for kernel in kernels]
-        for threaded in range(min(2, threads)):
-            words = [*(half.ctypes.data for half in halves), moved // 2, threaded]
-            calls.append(harness.caller(harness.copier, words))
-        best = _best_of_turns(calls)
-    return Timings(best[: len(kernels)], min(best[len(kernels) :]), moved)
+        best = _best_of_turns([*calls, *_copies(harness, halves, work.bytes, threads)])
+        arithmetic = work.flops and work.flops / _peak_flops(harness)
+    return Timings(best[: len(kernels)], max(arithmetic, min(best[len(kernels) :])), work.bytes)
+
+
+def time_floors(works: Sequence[Work], threads: int) -> list[float]:
+    """Bytes are moved at the speed of a copy of about their size."""
+    sizes = [min(_LARGEST_COPY, 1 << work.bytes.bit_length()) for work in works]
+    halves = [_placed(max(sizes, default=0) // 2) for _ in range(2)]
+    with Harness(threads, callers=2 * len(set(sizes)) + 1) as harness:
+        peak = _peak_flops(harness)
+        speeds = {size: size / min(_best_of_turns(_copies(harness, halves, size, threads))) for size in set(sizes)}
+    return [max(work.flops / peak, work.bytes / speeds[size]) for work, size in zip(works, sizes)]
+
+
+def _copies(harness: Harness, halves: Sequence[Array], moved: int, threads: int) -> list[Callable[[int], None]]:
+    """A copy of half as many bytes reads and writes that many in all. It is tried with threads and without."""
+    words = [*(half.ctypes.data for half in halves), moved // 2]
+    return [harness.caller(harness.copier, [*words, threaded]) for threaded in range(min(2, threads))]
+
+
+def _peak_flops(harness: Harness) -> float:
+    zeros = np.zeros(64, np.uint8)
+    (seconds,) = _best_of_turns([harness.caller(harness.multiplier, [zeros.ctypes.data])])
+    return harness.multiplier_flops / seconds
 
 
 def _placed(size: int) -> Array:

@@ -33,7 +33,7 @@ def static_image(name: str, program: Program, target: Target) -> Image:
     table = plan.packed(plan.Header(0, *sizes, threads, program.worthwhile_threads, len(steps)), steps)
     needs_plan = threads > 1 or len(steps) > 1 or any(sizes)
     exports = {
-        f"{name}_kernel": entries.functions["first"] if needs_plan else own.functions[program.steps[0].name],
+        f"{name}_kernel": entries.functions["first" if needs_plan else "direct"],
         name: entries.functions["second"],
     }
     runtime = SharedData(RUNTIME_TABLE, 8 * len(CALLBACKS), start) if name != RUNTIME_TABLE else None
@@ -48,6 +48,7 @@ def entry_points(target: Target) -> Linked:
     member = team.define_member(code, table)
     code.function("void @first(ptr %arguments)", lambda: _first_convention(table, member))
     code.function("void @second(ptr %callbacks, ptr %threads, ptr %tensors)", lambda: _second_convention(table, member))
+    code.function("void @direct(ptr %arguments)", lambda: _directly(table))
     return link(codegen.object_code(code.text(), target), end_symbol="plan")
 
 
@@ -83,6 +84,14 @@ def _first_convention(table: Value, member: Value) -> None:
         allocate=lambda size: code.invoke(callback(ALLOCATE), [size], "ptr"),
         release=lambda block, _: code.invoke(callback(RELEASE), [block]),
     )
+
+
+def _directly(table: Value) -> None:
+    """The first convention, for one step on one thread with no workspace. The plan takes longer than such a step."""
+    code = table.code
+    step = code.offset(table, plan.read_step(table, code.constant(0, "i64"), "function"), "i8")
+    function = _from_runtime(table)[OBSERVE].is_null().select(step, Value(code, "@first", "ptr"))
+    code.lines.append(f"tail call void {function.name}(ptr %arguments)")
 
 
 def _second_convention(table: Value, member: Value) -> None:

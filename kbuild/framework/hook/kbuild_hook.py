@@ -88,23 +88,24 @@ def _adopt(mindspore: Any, threads: int) -> None:
     import json
 
     os.environ.update({link.PYTHON: sys.executable, link.PACKAGE: os.path.dirname(mindspore.__file__)})
+    options = json.loads(os.environ[link.SESSION])
     try:
         core = sys.modules["mindspore._c_expression"]
         # Each executor takes the server's folder from this module as it is made, and some are made already.
         sys.modules["mindspore._extends.remote.kernel_build_server"].__file__ = f"{_HERE}/kernel_build_server.py"
         core.GraphExecutor_.get_instance().set_kernel_build_server_dir(_HERE + os.sep)
-        context = _Context(core, json.loads(os.environ[link.SESSION]))
+        context = _Context(core, options)
         for executor in (core.GraphExecutor_, core.JitExecutor_):
             executor.compile = context.around(executor.compile)
     except (KeyError, AttributeError) as error:
         print(f"kbuild: this MindSpore may keep its own build server, since it lacks {error}", file=sys.stderr)
         return
     _note("imported")
-    _load_runtime(mindspore, threads)
+    _load_runtime(mindspore, threads, options["profile"])
     context.prepare()  # a Custom op, and a graph captured from bytecode, reach no executor's `compile`
 
 
-def _load_runtime(mindspore: Any, threads: int) -> None:
+def _load_runtime(mindspore: Any, threads: int, profile_folder: str | None) -> None:
     from .kbuild_runtime import Runtime
 
     try:
@@ -116,6 +117,12 @@ def _load_runtime(mindspore: Any, threads: int) -> None:
         return
     if threads:
         runtime.use_pool(os.path.dirname(mindspore.__file__), mindspore.__version__, threads)
+    if profile_folder:
+        from .kbuild_recorder import Recorder
+
+        Recorder(
+            profile_folder, sys.modules["mindspore._c_expression"], runtime, threads or len(os.sched_getaffinity(0))
+        )
 
 
 class _Context:

@@ -1,0 +1,210 @@
+"""Works out where a program's steps went, from what the hook recorded in each of its processes."""
+
+import bisect
+import contextlib
+import json
+import re
+import struct
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kbuild.description import DescriptionError, parse
+from kbuild.engine.trace import Trace
+from kbuild.framework.hook.kbuild_recorder import EVENTS, RECORD
+from kbuild.verify.floors import work_of
+from kbuild.verify.timing import time_floors
+
+FORMAT_VERSION = 1
+_EVENT = struct.Struct("=4q")
+
+
+class Span(NamedTuple):
+    name: str
+    start: float  # seconds
+    seconds: float
+    stages: tuple[float, ...] = ()  # of a kernel: how long each took
+
+
+class Stage(NamedTuple):
+    name: str
+    calls: int
+    seconds: float
+
+
+class Kernel(NamedTuple):
+    name: str
+    calls: int
+    seconds: float  # of all the calls
+    share: float
+    floor: float | None  # seconds, for one call
+    stages: list[Stage]  # the slowest first
+
+
+class Op(NamedTuple):
+    name: str
+    calls: int
+    seconds: float
+    share: float
+
+
+class Profile(NamedTuple):
+    """Of one process. A step is one run of a compiled graph; a graph's first run counts only if it is the only one."""
+
+    process: int
+    threads: int
+    steps: int
+    seconds: float  # of all the steps
+    kernels: list[Kernel]
+    ops: list[Op]  # MindSpore's own, by type
+    between: float  # the seconds of the steps in which no kernel and no op ran
+
+    def as_json(self) -> dict[str, Any]:
+        kernels = [x._asdict() | {"stages": [stage._asdict() for stage in x.stages]} for x in self.kernels]
+        return self._asdict() | {"kernels": kernels, "ops": [op._asdict() for op in self.ops]}
+
+
+def read_profiles(folder: Path, trace: Trace) -> list[Profile]:
+    """Every run, the first too, is added to `trace`."""
+    return [_profile(path.parent, trace) for path in sorted(folder.glob(f"*/{RECORD}"))]
+
+
+def _profile(folder: Path, trace: Trace) -> Profile:
+    record = json.loads((folder / RECORD).read_bytes())
+    runs = [Span(graph, start / 1e9, (stop - start) / 1e9) for graph, start, stop in record["runs"]]
+    calls = sorted(_kernel_calls(folder, record["libraries"]), key=lambda span: span.start)
+    ops = [op for op in _ops(folder, record["wall_clock"]) if not _is_around_kernel(op, calls)]
+    labels = {path: _stage_labels(path) for path in {call.name for call in calls}}
+    _add_to_trace(trace, f"process {folder.name}", record["wall_clock"] / 1e9, runs, calls, ops, labels)
+
+    steps = _without_first_runs(runs)
+    calls, ops, total = _within(calls, steps), _within(ops, steps), sum(step.seconds for step in steps)
+    by_kernel, by_op = _by_name(calls), _by_name(ops)
+    floors = _floors(list(by_kernel), record["threads"])
+    kernels = [
+        Kernel(Path(path).stem, len(spans), seconds, seconds / total, floors.get(path), _stages(spans, labels[path]))
+        for path, spans in by_kernel.items()
+        for seconds in [_seconds(spans)]
+    ]
+    others = [Op(name, len(spans), _seconds(spans), _seconds(spans) / total) for name, spans in by_op.items()]
+    between = max(0.0, total - _covered([*calls, *ops]))
+    return Profile(int(folder.name), record["threads"], len(steps), total, kernels, others, between)
+
+
+def _kernel_calls(folder: Path, libraries: dict[str, str]) -> Iterator[Span]:
+    """An event says that a kernel has done so many of its stages. 0 starts a call."""
+    open_calls: dict[int, dict[int, float]] = {}
+
+    def ended(plan: int) -> Iterator[Span]:
+        times = open_calls.pop(plan, {})
+        if len(times) > 1 and max(times) == len(times) - 1:
+            stages = tuple(max(0.0, times[done + 1] - times[done]) for done in range(len(times) - 1))
+            yield Span(libraries[str(plan)], times[0], max(times.values()) - times[0], stages)
+
+    for plan, done, seconds, nanoseconds in _EVENT.iter_unpack((folder / EVENTS).read_bytes()):
+        if not done:
+            yield from ended(plan)
+        open_calls.setdefault(plan, {})[done] = seconds + nanoseconds / 1e9
+    for plan in list(open_calls):
+        yield from ended(plan)
+
+
+def _ops(folder: Path, wall_clock: int) -> Iterator[Span]:
+    """MindSpore writes a line for each op: `scope/Type-op7;HostCpuOps;nanoseconds,milliseconds,0 ...`."""
+    for path in folder.glob("cpu_op_execute_timestamp_*.txt"):
+        for line in path.read_text(errors="replace").splitlines():
+            name, _, runs = line.rsplit(";", 2)
+            kind = re.sub(r"-op\d+$", "", name.rpartition("/")[2])
+            for start, milliseconds, *_ in (run.split(",") for run in runs.split()):
+                yield Span(kind, (int(start) - wall_clock) / 1e9, float(milliseconds) / 1e3)
+
+
+def _is_around_kernel(op: Span, calls: list[Span]) -> bool:
+    """MindSpore times kbuild's kernels too. Those of another backend, and dynamic ones, are known only by that."""
+    if not op.name.startswith("GraphKernel"):
+        return False
+    position = bisect.bisect_left(calls, op.start - 1e-6, key=lambda call: call.start)
+    return position < len(calls) and calls[position].start <= op.start + op.seconds + 1e-6
+
+
+def _without_first_runs(runs: list[Span]) -> list[Span]:
+    counts, seen, steps = Counter(run.name for run in runs), set(), []
+    for run in runs:
+        if run.name in seen or max(counts.values()) == 1:
+            steps.append(run)
+        seen.add(run.name)
+    return steps
+
+
+def _within(spans: list[Span], steps: list[Span]) -> list[Span]:
+    def is_inside(span: Span) -> bool:
+        position = bisect.bisect_right(steps, span.start, key=lambda step: step.start) - 1
+        return position >= 0 and span.start <= steps[position].start + steps[position].seconds
+
+    return list(filter(is_inside, spans))
+
+
+def _seconds(spans: list[Span]) -> float:
+    return sum(span.seconds for span in spans)
+
+
+def _covered(spans: list[Span]) -> float:
+    """Seconds in which at least one of them ran."""
+    total = end = 0.0
+    for span in sorted(spans, key=lambda span: span.start):
+        stop = span.start + span.seconds
+        total, end = total + max(0.0, stop - max(end, span.start)), max(end, stop)
+    return total
+
+
+def _by_name(spans: list[Span]) -> dict[str, list[Span]]:
+    """The slowest first."""
+    grouped = defaultdict(list)
+    for span in spans:
+        grouped[span.name].append(span)
+    return dict(sorted(grouped.items(), key=lambda item: -_seconds(item[1])))
+
+
+def _stage_labels(library: str) -> list[str]:
+    try:
+        return list(map(str, json.loads(Path(library).with_suffix(".json").read_bytes())["stages"]))
+    except (OSError, ValueError, KeyError):
+        return []  # the program has removed it
+
+
+def _stages(calls: list[Span], labels: list[str]) -> list[Stage]:
+    spans = [Span(label, 0, seconds) for call in calls for label, seconds in zip(labels, call.stages)]
+    return [Stage(name, len(some), _seconds(some)) for name, some in _by_name(spans).items()]
+
+
+def _floors(libraries: list[str], threads: int) -> dict[str, float]:
+    works = {}
+    for library in libraries:
+        with contextlib.suppress(OSError, ValueError, DescriptionError):
+            if graph := parse(Path(library).with_suffix(".info").read_bytes()).graph:
+                works[library] = work_of(graph)
+    return dict(zip(works, time_floors(list(works.values()), threads)))
+
+
+def _add_to_trace(
+    trace: Trace,
+    lane: str,
+    clock: float,
+    runs: list[Span],
+    calls: list[Span],
+    ops: list[Span],
+    labels: dict[str, list[str]],
+) -> None:
+    if not trace.keeps_events:
+        return
+    for run in runs:
+        trace.add(f"{lane}: steps", "step", clock + run.start, run.seconds, graph=run.name)
+    for op in ops:
+        trace.add(f"{lane}: MindSpore's ops", op.name, clock + op.start, op.seconds)
+    for call in calls:
+        start = clock + call.start
+        trace.add(f"{lane}: kernels", Path(call.name).stem, start, call.seconds)
+        for label, seconds in zip(labels[call.name], call.stages):
+            trace.add(f"{lane}: stages", label, start, seconds)
+            start += seconds

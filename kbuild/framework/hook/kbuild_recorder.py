@@ -1,0 +1,85 @@
+"""Records, for `kbuild run --profile`, when each graph, each of MindSpore's ops and each kernel's steps ran."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import json
+import mmap
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from .kbuild_runtime import Event, Runtime, address_of
+
+RECORD, EVENTS = "record.json", "events"
+MOST_RUNS = 1000  # of graphs; MindSpore's profiler keeps every op's time in memory
+_MOST_EVENTS = 1 << 22
+
+
+class Recorder:
+    def __init__(self, folder: str, core: Any, runtime: Runtime, threads: int) -> None:
+        self._folder, self._state, self._threads = os.path.join(folder, str(os.getpid())), runtime.state, threads
+        self._core, self._library, self._owner = core, runtime.library, os.getpid()
+        self._runs: list[tuple[str, int, int]] = []
+        self._profiler: Any = None
+        for executor in (core.GraphExecutor_, core.JitExecutor_):
+            executor.__call__ = self._timed(executor.__call__)
+
+    def _timed(self, run_graph: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*arguments: Any) -> Any:
+            if len(self._runs) >= MOST_RUNS or os.getpid() != self._owner:
+                return run_graph(*arguments)
+            if not self._profiler:
+                self._start()
+            started = time.monotonic_ns()
+            result = run_graph(*arguments)
+            self._runs.append((str(arguments[-1]), started, time.monotonic_ns()))
+            if len(self._runs) == MOST_RUNS:
+                self._finish()
+            return result
+
+        return timed
+
+    def _start(self) -> None:
+        os.makedirs(self._folder, exist_ok=True)
+        self._events = mmap.mmap(-1, _MOST_EVENTS * ctypes.sizeof(Event), mmap.MAP_PRIVATE)
+        state = self._state
+        state.events, state.event_limit = ctypes.addressof(ctypes.c_char.from_buffer(self._events)), _MOST_EVENTS
+        state.clock_gettime = address_of(ctypes.CDLL(None), "clock_gettime")
+        state.observe = address_of(self._library, "kbuild_observe")
+        self._profiler = self._core.Profiler.get_instance("CPU")
+        self._profiler.init(self._folder)
+        self._profiler.step_profiling_enable(True)
+        self._profiler.enable_op_time()
+        atexit.register(self._finish)
+
+    def _finish(self) -> None:
+        if not self._state.observe or os.getpid() != self._owner or not os.path.isdir(self._folder):
+            return
+        self._state.observe = None
+        self._profiler.stop()
+        events = self._events[: min(self._state.event_count, _MOST_EVENTS) * ctypes.sizeof(Event)]
+        plans = set(memoryview(events).cast("q")[:: ctypes.sizeof(Event) // 8])
+        with open(os.path.join(self._folder, EVENTS), "wb") as file:
+            file.write(events)
+        record = {
+            "runs": self._runs,
+            "libraries": {plan: _library_at(plan) for plan in plans},
+            "threads": self._threads,
+            "wall_clock": time.time_ns() - time.monotonic_ns(),  # MindSpore's profiler goes by that one
+        }
+        with open(os.path.join(self._folder, RECORD), "w") as file:
+            json.dump(record, file)
+
+
+def _library_at(address: int) -> str:
+    """Its absolute path, which the loader knows only if it was given so."""
+    with open("/proc/self/maps", "rb") as lines:
+        for line in lines:
+            fields = line.rstrip(b"\n").split(maxsplit=5)
+            start, stop = (int(bound, 16) for bound in fields[0].split(b"-"))
+            if start <= address < stop and len(fields) == 6:
+                return os.fsdecode(fields[5]).removesuffix(" (deleted)")
+    return ""
