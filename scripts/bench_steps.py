@@ -1,49 +1,118 @@
-"""Times a training step of each example model at a realistic size: unfused, with AKG's kernels, and with kbuild's.
+"""Times a step of each example model at a realistic size: with kbuild, unfused, with AKG's kernels, and in PyTorch.
 
-The three take turns, each in a new process. A time is the least, over the turns, of the median step after the second.
+Each side of a model is a process that starts with empty caches. They then take turns on the same cores. A time is the
+median of the turns' median steps, and a ratio is the median of the turns' ratios, with the least and the greatest.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-TRAIN = Path(__file__).resolve().parent.parent / "examples/models/train.py"
-MODELS = ("perceptron", "convnet", "transformer", "lstm", "wide_deep")
-FUSED = {"MS_DEV_GRAPH_KERNEL_FLAGS": "--opt_level=2"}
-WAYS = {"unfused": ([], {}), "AKG": ([], FUSED), "kbuild": ([sys.executable, "-m", "kbuild", "run", "--"], FUSED)}
+SIDE = Path(__file__).resolve().parent / "steps/side.py"
+MODELS = ("perceptron", "convnet", "transformer", "lstm", "wide_deep", "decoder", "encoder", "resnet", "mobile")
+PEERS = ("unfused", "AKG", "eager", "compile")
+_SETTLING_SECONDS = 0.25  # for the last side's threads to stop spinning
 
 
-def step_times(way, arguments, folder):
-    launcher, variables = WAYS[way]
-    folder.mkdir(exist_ok=True)
-    command = [*launcher, arguments.python, TRAIN, *arguments.models, "--size=realistic", f"--steps={arguments.steps}"]
-    environment = os.environ | variables | {"KBUILD_CACHE_DIR": str(folder / "cache")}
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    if done.returncode or "will be split" in done.stderr:
-        sys.exit(f"{done.stderr[-2000:]}\n{way} did not train with all its kernels")
-    lines = (json.loads(line) for line in done.stdout.splitlines() if line.startswith("{"))
-    return [statistics.median(line["seconds"][2:]) for line in lines]
+class Side:
+    def __init__(self, way, model, arguments, folder):
+        self.way, self.turns, self.losses = way, [], []
+        folder.mkdir()
+        self.log = folder / "log"
+        in_mindspore = [arguments.python, SIDE, "mindspore", model]
+        command = {
+            "kbuild": [sys.executable, "-m", "kbuild", "run", "--fuse", "--", *in_mindspore],
+            "eager": [arguments.torch, SIDE, way, model],
+            "compile": [arguments.torch, SIDE, way, model],
+        }.get(way, in_mindspore)
+        variables = {"KBUILD_CACHE_DIR": str(folder / "cache"), "TORCHINDUCTOR_CACHE_DIR": str(folder / "cache")}
+        variables |= {"MS_DEV_GRAPH_KERNEL_FLAGS": "--opt_level=2"} if way == "AKG" else {}
+        with open(self.log, "w") as log:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True}
+            self.process = subprocess.Popen(command, cwd=folder, env=os.environ | variables, **pipes)
+        self.first = self.take(1)[0]
+        self.take(2)
+
+    def take(self, steps):
+        print(steps, file=self.process.stdin, flush=True)
+        answer = next((json.loads(line) for line in self.process.stdout if line.startswith("{")), None)
+        if not answer or (self.way == "kbuild" and "will be split" in self.log.read_text()):
+            sys.exit(f"{self.log.read_text()[-2000:]}\n{self.way} did not train with all its kernels")
+        self.losses += answer["losses"]
+        self.memory = answer["memory"]
+        return answer["seconds"]
+
+
+def measure(model, arguments):
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as running:
+        sides = {}
+        for way in ("kbuild", *arguments.peers):
+            sides[way] = Side(way, model, arguments, Path(scratch, way))
+            running.callback(sides[way].process.communicate)
+        for _ in range(arguments.turns):
+            for side in sides.values():
+                time.sleep(_SETTLING_SECONDS)
+                side.turns.append(statistics.median(side.take(arguments.steps)))
+    return sides
+
+
+def ratios(sides, peer):
+    return [theirs / ours for theirs, ours in zip(sides[peer].turns, sides["kbuild"].turns)]
+
+
+def row(*cells):
+    print("|", " | ".join(cells), "|", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--python", required=True, type=os.path.abspath, help="has MindSpore and decorator")
+    parser.add_argument("--torch", type=os.path.abspath, help="a Python that has PyTorch")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
-    parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--peers", nargs="+", choices=PEERS, help="by default all that there is a Python for")
+    parser.add_argument("--cores", type=int, help="pin every side to so many cores")
+    parser.add_argument("--steps", type=int, default=8, help="in a turn")
+    parser.add_argument("--turns", type=int, default=6)
+    parser.add_argument("--json", type=Path, help="write every figure to this file")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        turns = [[step_times(way, arguments, Path(scratch, way)) for way in WAYS] for _ in range(arguments.turns)]
-    print("| model | unfused | AKG | kbuild | AKG / kbuild | unfused / kbuild |\n" + "|---" * 6 + "|")
-    for position, model in enumerate(arguments.models):
-        unfused, akg, ours = (min(times[position] for times in way) for way in zip(*turns))
-        shown = " | ".join(f"{seconds * 1e3:.1f} ms" for seconds in (unfused, akg, ours))
-        print(f"| {model} | {shown} | {akg / ours:.2f} | {unfused / ours:.2f} |")
+    peers = arguments.peers = arguments.peers or PEERS[: 4 if arguments.torch else 2]
+    if {"eager", "compile"} & set(peers) and not arguments.torch:
+        parser.error("PyTorch's sides need --torch")
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: arguments.cores])
+
+    row("model", "kbuild", *peers)
+    row(*["---"] * (2 + len(peers)))
+    results = {}
+    for model in arguments.models:
+        sides = results[model] = measure(model, arguments)
+        spreads = (f"{statistics.median(x):.2f} ({min(x):.2f}-{max(x):.2f})" for x in (ratios(sides, p) for p in peers))
+        row(model, f"{statistics.median(sides['kbuild'].turns) * 1e3:.1f} ms", *spreads)
+    means = (statistics.geometric_mean(statistics.median(ratios(x, p)) for x in results.values()) for p in peers)
+    row("geometric mean", "", *(f"**{mean:.2f}**" for mean in means))
+
+    print()
+    row("model", *(f"first step, peak memory: {way}" for way in ("kbuild", *peers)), "losses differ from unfused by")
+    row(*["---"] * (3 + len(peers)))
+    for model, sides in results.items():
+        pairs = list(zip(sides["kbuild"].losses, sides["unfused"].losses)) if "unfused" in sides else []
+        drift = f"{max(abs(a - b) for a, b in pairs) / abs(pairs[0][1]):.0e} of the first" if pairs else "-"
+        row(model, *(f"{side.first:.1f} s, {side.memory / 1e6:.0f} MB" for side in sides.values()), drift)
+    if arguments.json:
+        figures = {
+            model: {
+                way: {name: getattr(x, name) for name in ("first", "turns", "memory", "losses")}
+                for way, x in sides.items()
+            }
+            for model, sides in results.items()
+        }
+        arguments.json.write_text(json.dumps(figures))
 
 
 if __name__ == "__main__":

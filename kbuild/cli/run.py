@@ -21,6 +21,8 @@ from kbuild.settings import Settings
 _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 _FROM_KERNEL = 0x80  # a signal's si_code
 _PR_SET_PDEATHSIG = 1
+# AKG takes minutes and gigabytes over a whole cluster. It still gets `ops.Custom`, which is a kernel of its own.
+_WHOLE_CLUSTER_ROUTES = (("Custom_*", ()), ("*", ("native",)))
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -97,7 +99,6 @@ def _start_session(arguments: Namespace, profile_folder: str | None) -> Session:
 
     settings = settings_from(arguments)
     Engine(settings).close()  # a mistake in the settings shows now, not in the middle of the program
-    # Whole clusters are for `native` alone: AKG takes minutes over one.
     chooses = settings.fusion == "kbuild" and settings.backend[:1] in ((), ("native",))
     options = {"fuse": arguments.fuse, "chooses": chooses and (arguments.fuse or arguments.attached)}
     return Session(settings, options | {"profile": profile_folder, "settings": setting_words(arguments)}, _answer)
@@ -141,6 +142,8 @@ def _answer(words: list[str], tally: Tally) -> None:
     session = json.loads(os.environ[link.SESSION])
     try:
         settings = _settings_of(session["folder"], session["settings"])
+        if session["chooses"] and not settings.backend:
+            settings = settings._replace(kernels=(*settings.kernels, *_WHOLE_CLUSTER_ROUTES))
         if what == "serve v2":  # its caller would fail on a kernel of AKG's, but can split one that is missing
             settings = settings._replace(backend=settings.backend or ("native",))
         if what.startswith("serve"):

@@ -1,6 +1,6 @@
 """Compares MindSpore on kbuild's kernels with unfused MindSpore, over ops, layers, gradients, types and edge values.
 
-python scripts/sweep --python PYTHON_WITH_MINDSPORE [--quick] [--flags default,wide] [--part 1/8] [--match TEXT]
+python scripts/sweep --python PYTHON_WITH_MINDSPORE [--quick] [--flags kbuild,default] [--part 1/8] [--match TEXT]
 """
 
 import argparse
@@ -28,6 +28,7 @@ HSigmoid HSwish LayerNorm LayerNormGrad LogSoftmax LogSoftmaxGrad ReduceMean ReL
 SigmoidCrossEntropyWithLogits SigmoidCrossEntropyWithLogitsGrad SiLU SiLUGrad Slice Softmax
 SoftmaxCrossEntropyWithLogits Softsign SqrtGrad SquaredDifference SquareSumAll Squeeze Tile ZerosLike"""
 FLAG_SETS = {
+    "kbuild": "--opt_level=1",  # under --fuse, which adds kbuild's choice. The others are MindSpore's own fusion
     "default": "--opt_level=2",
     "wide": f"--opt_level=2 --enable_cluster_ops={','.join(_CLUSTERED.split())} "
     f"--enable_expand_ops={','.join(_EXPANDED.split())}",
@@ -87,7 +88,7 @@ def sweep(packs, flag_sets, python, folder, options):
     work = [
         ("second_pass", name, flag_sets[name], case, fused)
         for name, case, status, _, fused in findings
-        if status == "differs"
+        if status == "differs" and name != "kbuild"  # whose flags may change no formula
     ]
     for (_, name, _, case, _), ended in zip(work, evaluate(work, python, folder / "split", "--backend=nothing")[0]):
         _, _, status, detail, _ = ended[0] if ended else (name, case, "differs", "MindSpore died", None)
@@ -99,7 +100,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--python", required=True, help="a Python that has MindSpore")
     parser.add_argument("--quick", action="store_true", help="only the part that the tests run")
-    parser.add_argument("--flags", default="default,wide", help=f"some of {', '.join(FLAG_SETS)}")
+    parser.add_argument("--flags", default="kbuild,default,wide", help=f"some of {', '.join(FLAG_SETS)}")
     parser.add_argument("--part", default="1/1", help="such as 3/8, the third of eight pieces")
     parser.add_argument("--match", default="", help="a regular expression that a case's name must hold")
     parser.add_argument("--verify", action="store_true", help="also check each kernel against kbuild's reference")
@@ -112,10 +113,13 @@ def main():
     packs = list(packs_of(cases))[part - 1 :: parts]
     flag_sets = {name: FLAG_SETS[name] for name in arguments.flags.split(",")}
     options = ["--backend=native", *["--verify"] * arguments.verify]
+    results, log, python = {}, "", os.path.abspath(arguments.python)
     with tempfile.TemporaryDirectory() as scratch:
-        results, log = sweep(
-            packs, flag_sets, os.path.abspath(arguments.python), Path(arguments.keep or scratch), options
-        )
+        for is_ours, more in ((True, ["--fuse"]), (False, [])):
+            if some := {name: flags for name, flags in flag_sets.items() if (name == "kbuild") == is_ours}:
+                folder = Path(arguments.keep or scratch, "kbuild" if is_ours else "mindspore")
+                found, printed = sweep(packs, some, python, folder, options + more)
+                results, log = results | found, log + printed
     counts = Counter()
     for (name, case), (status, detail) in results.items():
         if status in ("differs", "raises", "dies") and (cause := known_cause(name, case, f"{status} {detail}")):

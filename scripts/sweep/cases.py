@@ -113,6 +113,8 @@ LAYERS = [
         BatchNorm2d(4).set_train() | Conv2d(4, 5, 3, has_bias=True) | Conv2d(4, 6, (2, 3), 2, "valid") | PReLU(4)
         Conv2d(4, 4, 3, 1, "pad", 2, 2) | Conv2d(4, 4, 3, group=4) | Conv2d(4, 8, 1, group=2)
         Conv2dTranspose(4, 3, 2, 2) | AvgPool2d(2, 2) | MaxPool2d(3, 2) | Flatten() | Softmax(1) | LogSoftmax(2)
+        AvgPool2d(3, 2, "same") | MaxPool2d(2, 2, "same") | Conv2dTranspose(4, 4, 3, 2, "pad", 1) | Conv2d(4, 4, 3, 2)
+        BatchNorm2d(4, momentum=0.7, affine=False).set_train() | AdaptiveAvgPool2d(1) | Conv2d(4, 8, 3, 2, group=4)
         Softmin() | GELU(False) | CELU() | PixelShuffle(2) | ZeroPad2d(1) | Threshold(0.1, 2.0)
     """)
 ] + _calls("""
@@ -141,8 +143,19 @@ OPTIMIZERS = [
     + _calls("""
         Adam([self.p], use_nesterov=True) | Adam([self.p], use_amsgrad=True, weight_decay=0.1) | Lamb([self.p], 0.01)
         SGD([self.p], 0.1, 0.9, weight_decay=0.1) | Momentum([self.p], 0.1, 0.9, loss_scale=8.0) | AdaFactor([self.p])
+        Momentum([self.p], 0.1, 0.9, use_nesterov=True) | SGD([self.p], 0.1) | SGD([self.p], 0.1, 0.9, 0.2)
+        SGD([self.p], 0.1, 0.9, nesterov=True) | RMSProp([self.p], momentum=0.5, centered=True)
     """)
 ]
+# Where MindSpore's expanders and simplifications change the formula.
+TRAPS = _calls("""
+    ops.maximum(ops.round(x), ops.round(y)) | ops.minimum(ops.round(x), ops.round(y)) | ops.log(ops.Softplus()(x * 8))
+    ops.SoftmaxCrossEntropyWithLogits()(x * 200, ops.softmax(y))[0] | ops.log(ops.exp(x * 60)) | x + -x
+    ops.exp(x * 60) * ops.exp(x * -60) | ops.sqrt(x) * ops.sqrt(y) | ops.logical_not(x > y).astype(x.dtype) * x
+    ops.binary_cross_entropy_with_logits(x * 20, m.astype(x.dtype), reduction="none") | x / z / z
+    ops.LayerNorm(1, 1, 0.1)(x * 0.01, y[0], y[1])[0] | ops.gather(x, ops.tile(i, (21, 1)), 1, 1) * 2
+    ops.gather_elements(x, 1, ops.tile(i, (21, 1))) * 2 | ops.unstack(x * y, 1)[3] + 1
+""")
 
 
 def _product(codes, dtypes, shapes=("matrix",), gradient=False):
@@ -165,6 +178,8 @@ def all_cases():
         *_product(LAYOUT, ("float32", "float16", "int32")),
         *_product(LAYERS, single, ["image"]),
         *_product(OPTIMIZERS, single),
+        *_product(TRAPS, single),
+        *_product(TRAPS, single, gradient=True),
         *_product([*ARITHMETIC[::2], *FUNCTIONS[::9], *REDUCTIONS], single, odd),
         *_product(UPDATES[::2], ("float16", "int32")),
         *_product(UPDATES, single, ["large"]),
@@ -185,4 +200,6 @@ def quick_cases():
         *_product(OF_COMPLEX[:5], COMPLEX[:1]),
         *_product([*ARITHMETIC[:3], *REDUCTIONS[:3]], single, ("broadcast", "empty", "large")),
         *_product([*FUNCTIONS[:6], *STATISTICS[:3]], single, gradient=True),
+        *_product(TRAPS[:12], single),
+        *_product(TRAPS[:4], single, gradient=True),
     ]

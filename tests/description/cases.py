@@ -63,16 +63,16 @@ def softmax(x, axis):
 
 
 def convolve(x, weights, strides=(1, 1), gaps=(1, 1), pads=(0, 0, 0, 0), groups=1):
-    """Channels first, one output element at a time."""
-    x = np.pad(x, [(0, 0), (0, 0), pads[:2], pads[2:]])
+    """Channels first, one tap of the window at a time."""
+    x = np.pad(x, [(0, 0), (0, 0), pads[:2], pads[2:]]).astype(np.float64)
     spans = [(k - 1) * gap + 1 for k, gap in zip(weights.shape[2:], gaps)]
-    extents = [(n - span) // stride + 1 for n, span, stride in zip(x.shape[2:], spans, strides)]
-    result = np.zeros((len(x), len(weights), *extents))
-    for n, o, i, j in np.ndindex(result.shape):
-        channels = np.split(x[n], groups)[o // (len(weights) // groups)]
-        window = channels[:, i * strides[0] :, j * strides[1] :][:, : spans[0] : gaps[0], : spans[1] : gaps[1]]
-        result[n, o, i, j] = (window * weights[o]).sum()
-    return result
+    tall, wide = ((n - span) // stride + 1 for n, span, stride in zip(x.shape[2:], spans, strides))
+    by_group = weights.reshape(groups, -1, *weights.shape[1:])
+    result = 0
+    for i, j in np.ndindex(weights.shape[2:]):
+        seen = x[:, :, i * gaps[0] :: strides[0], j * gaps[1] :: strides[1]][:, :, :tall, :wide]
+        result += np.einsum("ngchw,goc->ngohw", seen.reshape(len(x), groups, -1, tall, wide), by_group[..., i, j])
+    return result.reshape(len(x), len(weights), tall, wide)
 
 
 X, Y, DY, ROW = floats(4, 6), floats(4, 6), floats(4, 6), floats(6)
@@ -162,6 +162,8 @@ def _activations():
         case(single(name, 2 * X), function(2.0 * X.astype(np.float64)))
     for name in ("FastGeLU", "SiLU", "Softplus"):
         case(single(f"{name}Grad", DY, X), DY * slope(functions[name], X))
+    for name in ("ReLU6", "HSigmoid", "HSwish"):
+        case(single(f"{name}Grad", DY, 2 * X), DY * slope(functions[name], 2 * X))
     case(single("ReluGrad", DY, X), DY * P)
     case(single("GeLUGrad", DY, X, gelu(X)), DY * slope(gelu, X))
     for name, function in {"Sigmoid": sigmoid, "Tanh": np.tanh, "Sqrt": np.sqrt, "Rsqrt": lambda x: x**-0.5}.items():
@@ -304,10 +306,17 @@ def _layout():
     case(single("Stack", X, Y, axis=-1), np.stack([X, Y], -1), on_cpu=False)
     padded = np.pad(X, [(1, 0), (2, 3)], constant_values=7)
     case(single("PadAkg", X, head=[1, 2], tail=[0, 3], pad_val=7), padded, on_cpu=False)
+    case(single("Pad", X, head=[1, 2]), np.pad(X, [(1, 0), (2, 3)]), on_cpu=False)
+    case(single("MaskedFill", X, P[0], number(7)), np.where(P[0], 7, X))
     case(single("UnPadAkg", X, tail=[1, 2]), X[:3, :4], on_cpu=False)
 
     indices, pairs = integers(2, 3, low=-4, high=4), integers(5, 2, low=0, high=3)
     case(single("Gather", CUBE, indices, 1), CUBE[:, indices])
+    case(single("Gather", CUBE, indices.T, 1, 1), [CUBE[n, indices.T[n]] for n in range(3)], on_cpu=False)
+    picks = integers(4, 3, low=-6, high=6)
+    case(single("GatherD", X, 1, picks), np.take_along_axis(X, picks, 1))
+    slopes = gradient(lambda x: np.take_along_axis(x, picks, 1), X, DY[:, :3])
+    case(single("GatherDGradV2", X, 1, picks, DY[:, :3].copy()), slopes)
     case(single("GatherNd", CUBE, pairs), CUBE[pairs[:, 0], pairs[:, 1]])
     updates, scattered = floats(5, 5), CUBE.copy()
     for (i, j), update in zip(pairs, updates):
@@ -340,6 +349,49 @@ def _products():
     case(biased, convolve(image, weights) + ROW[:, None, None], on_cpu=False)
 
 
+def _convolution_gradients():
+    image = floats(2, 4, 7, 6)
+    windows = [
+        ((6, 4, 3, 2), (2, 1), (1, 1), (0, 0, 0, 0), 1),
+        ((6, 2, 2, 3), (1, 2), (2, 1), (1, 0, 2, 1), 2),
+        ((4, 1, 3, 3), (2, 2), (1, 1), (1, 1, 1, 1), 4),
+        ((3, 4, 1, 1), (3, 2), (1, 1), (0, 0, 0, 0), 1),
+        ((5, 4, 7, 3), (7, 3), (1, 1), (0, 0, 0, 0), 1),
+    ]
+    for shape, *sizes in windows:
+        weights, (stride, dilation, pad, group) = floats(*shape) / 4, sizes
+        dy = floats(*convolve(image, weights, *sizes).shape) / 4
+        attrs = {"out_channel": shape[0], "kernel_size": shape[2:], "pad_mode": "pad", "pad": pad, "pad_list": pad}
+        attrs |= {"stride": (1, 1, *stride), "dilation": (1, 1, *dilation), "group": group}
+        dx = gradient(lambda x, w=weights, s=sizes: convolve(x, w, *s), image, dy)
+        dw = gradient(lambda w, s=sizes: convolve(image, w, *s), weights, dy)
+        case(single("Conv2DBackpropInput", dy, weights, image.shape, **attrs), dx)
+        case(single("Conv2DTranspose", dy, weights, image.shape, **attrs), dx)
+        case(single("Conv2DBackpropFilter", dy, image, shape, **attrs), dw)
+
+
+def pool(function, x, size, stride, pads):
+    """`function` passes over the NaN that stands for padding."""
+    padded = np.pad(x.astype(np.float64), [(0, 0), (0, 0), pads, pads], constant_values=np.nan)
+    return function(np.lib.stride_tricks.sliding_window_view(padded, (size, size), (2, 3)), (4, 5))[
+        ..., ::stride, ::stride
+    ]
+
+
+def _pooling():
+    image = floats(2, 2, 6, 6)
+    for name, function in (("MaxPool", np.nanmax), ("AvgPool", np.nanmean)):
+        for mode, *sizes in (("valid", 2, 2, (0, 0)), ("same", 3, 2, (0, 1)), ("same", 3, 1, (1, 1))):
+            attrs, pooled = (
+                {"kernel_size": sizes[0], "strides": sizes[1], "pad_mode": mode},
+                pool(function, image, *sizes),
+            )
+            dy = floats(*pooled.shape)
+            case(single(name, image, **attrs), pooled)
+            slopes = gradient(lambda x, f=function, s=sizes: pool(f, x, *s), image, dy)
+            case(single(f"{name}Grad", image, pooled.astype(np.float32), dy, **attrs), slopes)
+
+
 ALIASES = {
     "Acos": "ACos", "AcoshExt": "Acosh", "AsinhExt": "Asinh", "TensorAdd": "Add", "Relu": "ReLU", "Gelu": "GeLU",
     "GeluGrad": "GeLUGrad", "FastGelu": "FastGeLU", "FastGeluGrad": "FastGeLUGrad", "IdentityMath": "Identity",
@@ -349,6 +401,8 @@ ALIASES = {
 
 for family in (_elementwise, _complex, _activations, _layers, _optimizers, _reductions, _layout, _products):
     family()
+_convolution_gradients()
+_pooling()
 for alias, original in ALIASES.items():
     model = next(known for known in CASES if known.op.name == original)
     CASES.append(Case(model.op._replace(name=alias), model.expected, on_cpu=False))

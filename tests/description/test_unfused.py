@@ -9,12 +9,38 @@ from tests.description.cases import CASES
 from tests.support.single_ops import by_kbuild, by_mindspore, single
 
 NAN, INF = np.nan, np.inf
-EDGES = [NAN, INF, -INF, 0.0, -0.0, 1, -1, 0.5, -0.5, 1.5, 2.5, -2.5, 0.1, 3, -7, 300, -300, 7e4, 3e9, -3e9, 1e19, 3e19]
+EDGES = [
+    NAN,
+    INF,
+    -INF,
+    0.0,
+    -0.0,
+    1,
+    -1,
+    0.5,
+    -0.5,
+    1.5,
+    2.5,
+    -2.5,
+    0.1,
+    3,
+    -3,
+    6,
+    -7,
+    300,
+    -300,
+    7e4,
+    3e9,
+    -3e9,
+    1e19,
+    3e19,
+]
 FLOATS = ("float16", "float32", "float64")
 INTEGERS = ("int8", "uint8", "int16", "int32", "int64")
 EXACT_UNARY = "Abs Neg Sign Sqrt Reciprocal Square Floor Ceil Trunc Round ReLU IsNan IsInf IsFinite"
 CLOSE_UNARY = "Rsqrt Exp Expm1 Log Log1p Tanh Erf Erfc Sin Cos Tan Asin ACos Atan Sinh Cosh Asinh Acosh Atanh"
 ACTIVATIONS = "Sigmoid SiLU Softsign GeLU HSigmoid HSwish HShrink Elu ReLU6"
+GRADIENTS = "ReluGrad ReLU6Grad HSigmoidGrad HSwishGrad TanhGrad"
 BINARY = "Add Sub Mul Mod FloorMod TruncateMod Maximum Minimum Equal NotEqual Less LessEqual Greater GreaterEqual"
 
 
@@ -30,6 +56,7 @@ def float_edges(dtype):
     yield from ((single(name, x), True) for name in EXACT_UNARY.split())
     yield from ((single(name, x), False) for name in CLOSE_UNARY.split())
     yield from ((single(name, x), False) for name in ACTIVATIONS.split() if dtype == "float32")
+    yield from ((single(name, a, b), False) for name in GRADIENTS.split() if dtype == "float32")
     yield from ((single(name, a, b), True) for name in BINARY.split())
     yield from ((single(name, a, b), False) for name in ("Pow", "Atan2"))
     yield from ((single(name, a, b), True) for name in ("Div", "RealDiv", "FloorDiv"))

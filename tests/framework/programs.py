@@ -1,6 +1,8 @@
 """MindSpore programs for the tests. Each argument names one to run; each prints a line of JSON."""
 
+import ctypes
 import json
+import math
 import os
 import sys
 
@@ -41,6 +43,45 @@ def one_parameter_twice():
     parameter = ms.Parameter(x - 0.5)
     result = Update()(parameter, parameter, ms.Tensor(x))
     return [*result.asnumpy()[::13].ravel().tolist(), *parameter.asnumpy()[::13].ravel().tolist()]
+
+
+class WithLgamma(nn.Cell):
+    def construct(self, x):
+        return ops.lgamma(x * x + 1) * 2
+
+
+def op_without_a_rule():
+    expected = np.vectorize(math.lgamma)(X * X + 1) * 2
+    np.testing.assert_allclose(WithLgamma()(ms.Tensor(X)).asnumpy(), expected, rtol=1e-4, atol=1e-5)
+
+
+class TwoSizes(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Conv2d(1, 1, 3, 2, weight_init="ones")
+
+    def construct(self, even, odd):
+        return self.layer(even) + 1, self.layer(odd) + 1
+
+
+def two_sizes():
+    return [x.asnumpy().tolist() for x in TwoSizes()(ops.ones((1, 1, 8, 8)), ops.ones((1, 1, 7, 7)))]
+
+
+class Doubled(nn.Cell):
+    def construct(self, x):
+        return x * 2 + 1
+
+
+def cannot_be_fused():
+    np.testing.assert_allclose(
+        Doubled()(ms.Tensor(X + 1j * X.astype(float))).asnumpy(), (X + 1j * X) * 2 + 1, rtol=1e-6
+    )
+
+
+def uses_pool():
+    small(np.tile(X, (300, 100)))
+    return bool(ctypes.c_void_p.in_dll(ctypes.CDLL(None), "kbuild_runtime_1").value)
 
 
 def fuse():

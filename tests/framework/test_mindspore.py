@@ -1,9 +1,7 @@
 """Real MindSpore programs under `kbuild run`."""
 
-import functools
 import json
 import os
-import re
 import socket
 import subprocess
 import sys
@@ -12,44 +10,21 @@ from pathlib import Path
 import pytest
 
 from tests.support.building import KBUILD, wait_for
+from tests.support.running import PROGRAMS, ROOT, TRAIN, backends, counts, run
 
-ROOT = Path(__file__).parents[2]
-PROGRAMS = Path(__file__).with_name("programs.py")
-TRAIN = [ROOT / "examples/models/train.py", "perceptron", "convnet", "transformer", "lstm", "wide_deep"]
 FAILING = '[backends.broken]\ntargets = ["cpu"]\ncommand = ["false", "{info}"]\n[kernels]\n"Fused_Exp_*" = "broken"'
 
 
-def run(project, *words):
-    """Each line that the program printed, kbuild's counts, and standard error."""
-    with project.start("run", *words) as process:
-        out, err = process.communicate(timeout=600)
-    assert process.returncode == 0, err
-    return [json.loads(line) for line in out.splitlines()], counts(err), err
-
-
-def counts(printed):
-    last = printed.splitlines()[-1]
-    return {what: int(count) for count, what in re.findall(r"(\d+) (built|cached|already in place|failed)", last)}
-
-
-def backends(folder):
-    """Who built each kernel that MindSpore asked for."""
-    facts = (json.loads(info.with_suffix(".json").read_bytes()) for info in folder.glob("akg_kernel_meta/*.info"))
-    return ["native" if "target" in one else "akg" for one in facts]
-
-
-def test_the_example_models_train_as_they_do_unfused(project, any_mindspore_python):
-    output = functools.partial(subprocess.check_output, cwd=project.tmp, text=True)
-    unfused = [json.loads(line) for line in output([any_mindspore_python, *TRAIN]).splitlines()]
-    (*fused, custom), tally, err = run(project, "--fuse", "--", any_mindspore_python, *TRAIN, "custom")
-    assert len(fused) == len(unfused) == 5
-    for ours, theirs in zip(fused, unfused):
+def test_mindspores_own_fusion_trains_as_unfused_and_custom_ops_go_to_akg(project, any_mindspore_python):
+    train = [any_mindspore_python, TRAIN, "perceptron", "lstm"]
+    unfused = map(json.loads, subprocess.check_output(train, cwd=project.tmp, text=True).splitlines())
+    (*fused, custom), tally, err = run(project, "--fuse", "--fusion=mindspore", "--", *train, "custom")
+    for ours, theirs in zip(fused, unfused, strict=True):
         assert ours["losses"] == pytest.approx(theirs["losses"], rel=2e-5)
-        assert ours["losses"][-1] < ours["losses"][0]
-    assert "will be split" not in err and tally["failed"] == 0 and tally["built"] > 80
+    assert "will be split" not in err and tally["failed"] == 0 and tally["built"] > 30
     assert custom["losses"][-1] < custom["losses"][0]
-    infos = project.root.glob("akg_kernel_meta/*.info")
-    assert sum('"name":"Custom"' in info.read_text() for info in infos) == 1
+    infos = [info.read_text() for info in project.root.glob("akg_kernel_meta/*.info")]
+    assert sum('"name":"Custom"' in info for info in infos) == 1 and not any("MatMul" in info for info in infos)
     assert sorted(backends(project.root)) == ["akg", *["native"] * (tally["built"] - 1)]
     wait_for(lambda: not project.processes())
 

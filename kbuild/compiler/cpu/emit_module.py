@@ -124,7 +124,8 @@ class _Writer:
 
     def _add_step(self, waiting: list[_Work], threads: int) -> None:
         """Takes tasks from the end of `waiting` until its function is long enough."""
-        code, name, taken = self.code, f"step{len(self.steps)}", []
+        code, name = self.code, f"step{len(self.steps)}"
+        taken: list[_Work] = []
 
         def body() -> None:
             limit = code.length + FUNCTION_LINES

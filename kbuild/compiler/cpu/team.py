@@ -1,7 +1,7 @@
 """Runs all the steps of a kernel in one launch of the caller's threads.
 
-Each thread does its own shares of a step, and then any that nobody has started. So it waits only for work that a running
-thread has in hand, and the kernel ends even if the caller runs its tasks one after another, or starts some of them late.
+Each thread does its own shares of a step, and then any that nobody has started. So it waits only for work that a
+running thread has in hand, and the kernel ends even if the caller runs its tasks one after another, or some late.
 """
 
 from collections.abc import Callable

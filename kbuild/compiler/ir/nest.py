@@ -130,7 +130,7 @@ def signature(stage: Stage) -> Hashable:
         return tuple(nest.extents), nest.in_place, terms, stores
 
     own = (stage.detail, *map(of_buffer, (*stage.operands, stage.result))) if isinstance(stage, Routine) else ()
-    return type(stage), own, getattr(stage, "rows", 0), *map(of_nest, nests_of(stage))
+    return type(stage).__name__, own, getattr(stage, "rows", 0), tuple(map(of_nest, nests_of(stage)))
 
 
 class NotAffineError(Exception):

@@ -275,7 +275,7 @@ class Code:
     # Control flow
 
     def function(self, header: str, body: Callable[[], object], result: str | None = "void") -> None:
-        """Defines a function. `body` emits its instructions. It returns `result`, or if that is None, what `body` does."""
+        """Defines a function whose code `body` emits. It returns `result`, or if that is None, what `body` does."""
         outer, self.lines, self._allocations = (self.lines, self._allocations), [], []
         returned = body()
         result = result or str(returned)

@@ -40,7 +40,7 @@ class _Rewriter:
         graph = self._graph
         for op in graph.ops:
             self.b.origin = op.origin
-            op = op._replace(inputs=tuple(map(self._current, op.inputs)))  # noqa: PLW2901
+            op = op._replace(inputs=tuple(map(self._current, op.inputs)))
             if replacement := self.improve(op):
                 self._replaced[op.output.id] = replacement
             else:

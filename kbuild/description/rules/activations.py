@@ -142,7 +142,7 @@ def _hard_sigmoid_grad(call: Call, dy: Term, x: Term) -> Term:
 
 @formula("HSwishGrad")
 def _hard_swish_grad(call: Call, dy: Term, x: Term) -> Term:
-    return x.apply("LessEqual", -3).choose(0, x.apply("GreaterEqual", 3).choose(dy, dy * (2 * x + 3) / 6))
+    return (x < -3).choose(0, (x > 3).choose(dy, dy * (2 * x + 3) / 6))
 
 
 @formula("HShrink", parameters=1)

@@ -4,10 +4,11 @@ This is for ops that MindSpore usually expands itself, and that arrive whole whe
 """
 
 import math
+import sys
 from collections.abc import Callable, Iterable
 
 from kbuild.description.builder import Builder, normal_axis
-from kbuild.description.dtypes import FLOAT32, Number
+from kbuild.description.dtypes import FLOAT32, INT64, DType, Number
 from kbuild.description.errors import UnsupportedOpError
 from kbuild.description.graph import Tensor
 from kbuild.description.rules.call import Call, rule
@@ -35,7 +36,9 @@ class Term:
 
     def mean(self, axes: Iterable[int]) -> "Term":
         distinct = {normal_axis(axis, self.rank) for axis in axes}
-        return self.sum(distinct) / math.prod(self.tensor.shape[axis] for axis in distinct)
+        total = self.sum(distinct).tensor
+        total = self.b.cast(total, INT64) if total.dtype.is_integer and total.dtype.size < 8 else total  # as the count
+        return Term(self.b, total) / math.prod(self.tensor.shape[axis] for axis in distinct)
 
     def _after(self, name: str, number: Number) -> "Term":
         return Term(self.b, self.b.apply(name, number, self.tensor))
@@ -80,6 +83,11 @@ Value = Term | Number
 
 def _bare(value: Value) -> Tensor | Number:
     return value.tensor if isinstance(value, Term) else value
+
+
+def lowest(dtype: DType) -> float:
+    """The least finite float32 or float64."""
+    return -3.4028234663852886e38 if dtype.size == 4 else -sys.float_info.max
 
 
 def term(call: Call, x: Tensor, integers: bool = False) -> Term:

@@ -6,21 +6,29 @@ from kbuild.description.errors import InvalidOpError
 from kbuild.description.graph import Shape, Tensor
 from kbuild.description.rules.activations import sigmoid, softplus
 from kbuild.description.rules.call import Call, rule
-from kbuild.description.rules.formula import Term, formula, scalar
+from kbuild.description.rules.formula import Term, formula, lowest, scalar
 
 _LAYER_NORM_GRAD_EPSILON = 1e-12  # whatever the forward op used
 
 
+def _shifted(x: Term, axes: list[int]) -> Term:
+    """Less the greatest. A NaN is passed over here, which is quicker; it still reaches the sum."""
+    return x - x.apply("Maximum", lowest(x.tensor.dtype)).reduce("ReduceMax", axes)
+
+
 def _log_softmax(x: Term, axes: list[int]) -> Term:
-    shifted = x - x.reduce("ReduceMax", axes)
+    shifted = _shifted(x, axes)
     return shifted - shifted.apply("Exp").sum(axes).apply("Log")
 
 
 @formula("Softmax", parameters=1)
 def _softmax(call: Call, x: Term) -> Term:
     axes = call.integers("axis", 1, -1)
-    powers = (x - x.reduce("ReduceMax", axes)).apply("Exp")
-    return powers / powers.sum(axes)
+    powers = _shifted(x, axes).apply("Exp")
+    total = powers.sum(axes)
+    if axes in ([-1], [x.rank - 1]):  # there MindSpore gives 0 for a row that is masked all through
+        total = (total < 1).choose(1, total)
+    return powers * (1 / total)
 
 
 @formula("SoftmaxGradExt")
@@ -64,7 +72,8 @@ def _layer_norm(call: Call, x: Term, gamma: Term, beta: Term) -> tuple[Term, Ter
     mean = x.mean(axes)
     centred = x - mean
     variance = (centred * centred).mean(axes)
-    return centred / (variance + scalar(call, "epsilon", 5, 1e-7)).apply("Sqrt") * gamma + beta, mean, variance
+    scale = 1 / (variance + scalar(call, "epsilon", 5, 1e-7)).apply("Sqrt")
+    return centred * scale * gamma + beta, mean, variance
 
 
 @formula("LayerNormGrad", parameters=2)

@@ -207,7 +207,7 @@ def _from_the_end(b: Builder, indices: Tensor, extent: int) -> Tensor:
 
 
 def _flat_positions(b: Builder, indices: Tensor, shape: Shape, axis: int) -> Tensor:
-    """Each index stands for the element of `shape` that has its own place but along `axis`; -1 if it is out of range."""
+    """Each index names the element of `shape` that has its own place but along `axis`; -1 if it is out of range."""
     if len(indices.shape) != len(shape) or any(n > shape[a] for a, n in enumerate(indices.shape) if a != axis):
         raise InvalidOpError(f"indices of {list(indices.shape)} do not fit {list(shape)}")
     indices = b.cast(as_indices(indices), INT64)

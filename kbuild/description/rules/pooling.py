@@ -7,6 +7,7 @@ from kbuild.description.dtypes import INT32, DType
 from kbuild.description.errors import UnsupportedOpError
 from kbuild.description.graph import Shape, Tensor
 from kbuild.description.rules.call import Call, rule
+from kbuild.description.rules.formula import lowest
 from kbuild.description.rules.windows import (
     Slide,
     as_written,
@@ -41,14 +42,10 @@ def _over_window(b: Builder, name: str, seen: Tensor) -> Tensor:
     return b.reshape(b.reduce(name, seen, _WINDOW), (*seen.shape[:3], seen.shape[5]))
 
 
-def _lowest(dtype: DType) -> float:
-    return -3.4028234663852886e38 if dtype.size == 4 else -1.7976931348623157e308
-
-
 def _greatest(b: Builder, x: Tensor, slides: Sequence[Slide]) -> tuple[Tensor, Tensor]:
     """The windows, and the greatest of each. MindSpore starts from the lowest finite value, and passes over NaN."""
     seen = windows(b, x, slides, float("-inf"))
-    return seen, _over_window(b, "ReduceMax", b.apply("Maximum", seen, _lowest(x.dtype)))
+    return seen, _over_window(b, "ReduceMax", b.apply("Maximum", seen, lowest(x.dtype)))
 
 
 @rule("MaxPool")

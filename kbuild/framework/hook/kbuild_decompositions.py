@@ -17,6 +17,7 @@ ms: Any = importlib.import_module("mindspore")
 ops = ms.ops
 _PARSERS = ("mindspore._extends.parse", "mindspore.graph._parse")
 _UNCHANGED = "real_op"  # the name under which a decomposition calls the op that it stands for
+_NO_TENSORS: tuple[Any, ...] = ()
 
 Function = Callable[..., Any]
 
@@ -32,7 +33,7 @@ def _is_plain(x: Any) -> Any:
 
 
 def _with(values: Any, axis: int, value: Any) -> Any:
-    return values[:axis] + (value,) + values[axis + 1 :]
+    return values[:axis] + (value,) + values[axis + 1 :]  # noqa: RUF005 - graph mode folds this form
 
 
 def _batch_norm(real_op: Any) -> Function:
@@ -90,7 +91,7 @@ class _Slices(ms.nn.Cell):  # type: ignore[misc]
         self.axis, self.count, self.drops_axis = axis, count, drops_axis
 
     def construct(self, x: Any) -> Any:
-        axis, length, starts, pieces = self.axis, x.shape[self.axis] // self.count, (0,) * x.ndim, ()
+        axis, length, starts, pieces = self.axis, x.shape[self.axis] // self.count, (0,) * x.ndim, _NO_TENSORS
         for number in range(self.count):
             piece = ops.slice(x, _with(starts, axis, number * length), _with(x.shape, axis, length))
             pieces += (piece.squeeze(axis) if self.drops_axis else piece,)
@@ -115,7 +116,7 @@ def _can_join(tensors: Any, axis: Any) -> Any:
 
 def _joined(tensors: Any, axis: int) -> Any:
     """A sum of tensors that are padded with zeros, which kbuild's compiler turns back into a copy."""
-    rank, length, start, padded = tensors[0].ndim, 0, 0, ()
+    rank, length, start, padded = tensors[0].ndim, 0, 0, _NO_TENSORS
     for x in tensors:
         length += x.shape[axis]
     for x in tensors:
@@ -145,7 +146,22 @@ def _pad(real_op: Any) -> Any:
     return real_op.add_prim_attr("head", tuple(before for before, _ in real_op.paddings))
 
 
+def _assign(real_op: Any) -> Function:
+    """Gives the variable, as the op does. The pass may shrink the op's own result to one element though it is read."""
+    update = {ops.AssignAdd: ops.add, ops.AssignSub: ops.sub}.get(type(real_op))
+
+    def assign(variable: Any, value: Any) -> Any:
+        if update is not None and _is_plain(variable) and _is_plain(value) and variable.shape == value.shape:
+            ops.assign(variable, update(variable, value))
+        else:
+            real_op(variable, value)
+        return variable
+
+    return assign
+
+
 _BY_CLASS = {ops.Pad: _pad, ops.Split: _Split, ops.Unstack: _Split, ops.Concat: _concat}
+_BY_CLASS |= dict.fromkeys((ops.Assign, ops.AssignAdd, ops.AssignSub), _assign)
 _made: dict[int, tuple[object, Function]] = {}  # MindSpore knows a function by its id, so each must stay alive
 
 

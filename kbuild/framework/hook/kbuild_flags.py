@@ -18,7 +18,7 @@ CLUSTERED_OPS = """
     Squeeze Stack StridedSlice Pad Sub Tanh TanhGrad Tile Transpose UnsortedSegmentSum ZerosLike
 """.split()  # noqa: SIM905
 # An op with a side effect or several outputs needs MindSpore's expander. These expanders keep the op's formula.
-EXPANDED_OPS = ["Adam", "AdamWeightDecay", "AssignAdd", "LayerNorm", "LayerNormGrad"]
+EXPANDED_OPS = ["Adam", "AdamWeightDecay", "LayerNorm", "LayerNormGrad"]
 # kbuild cuts a cluster into stages itself. Level 1 drops the passes that change formulas.
 _SPLITTERS = ["split.graph_kernel_splitter", "split.shape_ops_splitter"]
 _OPT_LEVEL = "1"

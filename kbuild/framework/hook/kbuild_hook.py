@@ -155,10 +155,26 @@ class _Context:
                 return compile_graph(*rest, config)
             from .kbuild_decompositions import in_place_of_primitives
 
-            with in_place_of_primitives():
-                return compile_graph(*rest, config)
+            try:
+                with in_place_of_primitives():
+                    return compile_graph(*rest, config)
+            except Exception as error:
+                cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+            compiled = self._unfused(lambda: compile_graph(*rest, config))  # a fault of the program's is raised here
+            print(f"kbuild: warning: a graph runs unfused, because MindSpore cannot fuse it: {cause}", file=sys.stderr)
+            return compiled
 
         return prepared
+
+    def _unfused(self, compile_graph: Callable[[], Any]) -> Any:
+        before, os.environ[_FLAGS] = os.environ.get(_FLAGS), "--opt_level=0"
+        try:
+            return compile_graph()
+        finally:
+            if before is None:
+                del os.environ[_FLAGS]
+            else:
+                os.environ[_FLAGS] = before
 
     def prepare(self, config: dict[str, Any] | None = None) -> bool:
         """Completes the flags in the place that MindSpore will take them from. Gives whether fusion is on."""

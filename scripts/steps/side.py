@@ -1,0 +1,68 @@
+"""One side of `bench_steps.py`: `side.py mindspore|eager|compile MODEL`.
+
+For each number that it reads, it takes so many steps, and prints a line of JSON.
+"""
+
+import ast
+import importlib
+import json
+import os
+import resource
+import sys
+import time
+from pathlib import Path
+
+MODELS = Path(__file__).resolve().parents[2] / "examples/models"
+
+
+def mindspore_step(name):
+    import mindspore as ms
+    import numpy as np
+
+    sys.path.insert(0, str(MODELS))
+    ms.set_context(mode=ms.GRAPH_MODE)
+    ms.set_seed(0)
+    model = importlib.import_module(name)
+    step, arrays = model.make(np.random.default_rng(0), **model.SIZES["realistic"])
+    step.set_train()
+    batch = [ms.Tensor(array) for array in arrays]
+    return lambda: float(step(*batch).asnumpy())
+
+
+def torch_step(name, compiles):
+    import torch
+    import torch_twins
+
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
+    torch.manual_seed(0)
+    statements = ast.parse((MODELS / f"{name}.py").read_bytes()).body  # importing it would need MindSpore
+    sizes = next(x.value for x in statements if isinstance(x, ast.Assign) and x.targets[0].id == "SIZES")
+    loss_of, optimizers = getattr(torch_twins, name)(**ast.literal_eval(sizes)["realistic"])
+    loss_of = torch.compile(loss_of) if compiles else loss_of
+    torch.set_grad_enabled(bool(optimizers))
+
+    def step():
+        loss = loss_of()
+        if optimizers:
+            loss.backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss.item()
+
+    return step
+
+
+def main(way, name):
+    step = mindspore_step(name) if way == "mindspore" else torch_step(name, way == "compile")
+    for line in sys.stdin:
+        losses, seconds = [], []
+        for _ in range(int(line)):
+            started = time.perf_counter()
+            losses.append(step())
+            seconds.append(time.perf_counter() - started)
+        memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+        print(json.dumps({"losses": losses, "seconds": seconds, "memory": memory}), flush=True)
+
+
+main(*sys.argv[1:])

@@ -1,0 +1,59 @@
+"""What `kbuild run --fuse` makes of real models."""
+
+import json
+import subprocess
+
+import pytest
+
+from tests.support.running import PROGRAMS, TRAIN, backends, run
+
+MODELS = ("perceptron", "convnet", "transformer", "lstm", "wide_deep", "decoder", "encoder", "resnet", "mobile")
+
+
+def test_the_example_models_follow_their_unfused_losses_for_50_steps(project, any_mindspore_python):
+    train = [any_mindspore_python, TRAIN, *MODELS, "--steps=50"]
+    unfused = map(json.loads, subprocess.check_output(train, cwd=project.tmp, text=True).splitlines())
+    fused, tally, err = run(project, "--fuse", "--", *train)
+    for ours, theirs in zip(fused, unfused, strict=True):
+        first = abs(theirs["losses"][0])
+        assert ours["losses"][:3] == pytest.approx(theirs["losses"][:3], abs=1e-4 * first), ours["model"]
+        assert ours["losses"] == pytest.approx(theirs["losses"], abs=5e-3 * first), ours["model"]  # rounding adds up
+    assert "WARNING" not in err and tally["failed"] == 0 and set(backends(project.root)) == {"native"}
+    infos = [info.read_text() for info in project.root.glob("akg_kernel_meta/*.info")]
+    assert max(info.count('"MatMul"') for info in infos) > 20 and any("Conv2DBackpropFilter" in x for x in infos)
+
+
+def test_only_custom_ops_go_to_akg(project, mindspore_python):
+    project.env["MS_DEV_GRAPH_KERNEL_FLAGS"] = "--enable_cluster_ops=Lgamma"
+    _, tally, err = run(project, "--fuse", "--", mindspore_python, PROGRAMS, "op_without_a_rule")
+    assert tally["failed"] == 1 and "'Lgamma' is an unknown op" in err and "akg:" not in err
+    (custom,), tally, _ = run(project, "--fuse", "--", mindspore_python, TRAIN, "custom")
+    assert custom["losses"][-1] < custom["losses"][0] and tally["failed"] == 0
+
+
+def test_one_layer_with_same_padding_on_two_image_sizes(project, any_mindspore_python):
+    unfused, _, fused = run(project, "--", any_mindspore_python, PROGRAMS, "two_sizes", "fuse", "two_sizes")[0]
+    assert fused == unfused == run(project, "--fuse", "--", any_mindspore_python, PROGRAMS, "two_sizes")[0][0]
+
+
+@pytest.mark.parametrize(("variables", "on_pool"), [({}, True), ({"OMP_WAIT_POLICY": "active"}, False)])
+def test_kernels_run_on_mindspores_threads_unless_openmp_is_set(project, any_mindspore_python, variables, on_pool):
+    project.env |= variables
+    assert run(project, "--fuse", "--", any_mindspore_python, PROGRAMS, "uses_pool")[0] == [on_pool]
+
+
+def test_a_profile_accounts_for_the_step(project, any_mindspore_python):
+    files = ("--profile-json=profile.json", "--profile-trace=trace.json")
+    _, _, err = run(project, "--fuse", *files, "--", any_mindspore_python, TRAIN, "convnet", "--steps=6")
+    (profile,) = json.loads((project.root / "profile.json").read_bytes())["processes"]
+    names = {path.stem for path in project.root.glob("akg_kernel_meta/*.so")}
+    assert profile["steps"] == 5 and {kernel["name"] for kernel in profile["kernels"]} == names
+    assert all(kernel["calls"] % 5 == 0 and kernel["floor"] > 0 and kernel["stages"] for kernel in profile["kernels"])
+    assert profile["ops"] and "kbuild's kernels" in err and "MindSpore's own ops" in err
+    events = json.loads((project.root / "trace.json").read_bytes())["traceEvents"]
+    assert names | {"step"} <= {event["name"] for event in events if event["ph"] == "X"}
+
+
+def test_a_graph_that_mindspore_cannot_fuse_runs_unfused_and_the_next_is_fused(project, any_mindspore_python):
+    _, tally, err = run(project, "--fuse", "--", any_mindspore_python, PROGRAMS, "cannot_be_fused", "small")
+    assert err.count("a graph runs unfused") == 1 and tally["built"] > 0

@@ -1,0 +1,28 @@
+"""Runs MindSpore programs under `kbuild run`."""
+
+import json
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PROGRAMS = ROOT / "tests/framework/programs.py"
+TRAIN = ROOT / "examples/models/train.py"
+
+
+def run(project, *words):
+    """Each line that the program printed, kbuild's counts, and standard error."""
+    with project.start("run", *words) as process:
+        out, err = process.communicate(timeout=600)
+    assert process.returncode == 0, err
+    return [json.loads(line) for line in out.splitlines()], counts(err), err
+
+
+def counts(printed):
+    last = printed.splitlines()[-1]
+    return {what: int(count) for count, what in re.findall(r"(\d+) (built|cached|already in place|failed)", last)}
+
+
+def backends(folder):
+    """Who built each kernel that MindSpore asked for."""
+    facts = (json.loads(info.with_suffix(".json").read_bytes()) for info in folder.glob("akg_kernel_meta/*.info"))
+    return ["native" if "target" in one else "akg" for one in facts]
