@@ -12,12 +12,10 @@ from kbuild.compiler.pipeline import compile_graph
 from kbuild.description import parse
 from kbuild.runtime.loader import Kernel
 from kbuild.verify import BY_THE_GRAPH, MEMORY_LIMIT, run, sample_inputs
-from kbuild.verify.compare import compare, expect
-from kbuild.verify.trials import memory_needed
+from kbuild.verify.trials import findings_of, memory_needed
 
 
 def outcomes(path):
-    """The reference is evaluated once for all of a description's kernels."""
     description = parse(path.read_bytes())
     name, graph = description.name, description.graph
     if description.dynamic or graph is None:
@@ -28,10 +26,10 @@ def outcomes(path):
     for schedule in (None, *NAMES):
         libraries.setdefault(compile_graph(name, graph, target.host(), schedule)[".so"], schedule or "default")
     inputs = sample_inputs(graph)
-    expected, found = expect(graph, inputs, BY_THE_GRAPH), []
+    found = []
     for library, schedule in libraries.items():
         with Kernel(library, name) as kernel:
-            findings = compare(graph, expected, run(kernel, graph, inputs, threads=3), signed_zeros=True)
+            findings = findings_of(graph, inputs, run(kernel, graph, inputs, threads=3), BY_THE_GRAPH)
         faults = [finding.fault for finding in findings if finding.fault]
         if faults:
             print(f"{path}: {schedule}: {faults[0]}", flush=True)

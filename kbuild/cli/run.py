@@ -22,7 +22,7 @@ _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, sign
 _FROM_KERNEL = 0x80  # a signal's si_code
 _PR_SET_PDEATHSIG = 1
 # AKG takes minutes and gigabytes over a whole cluster. It still gets `ops.Custom`, which is a kernel of its own.
-_WHOLE_CLUSTER_ROUTES = (("Custom_*", ()), ("*", ("native",)))
+_WHOLE_CLUSTER_ROUTES = (("Fused_Custom_*", ()), ("*", ("native",)))
 
 
 def configure(parser: ArgumentParser) -> None:

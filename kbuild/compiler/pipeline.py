@@ -57,6 +57,7 @@ def _files(name: str, image: elf.Image, target: Target, **facts: object) -> dict
         "sha256": hashlib.sha256(shared).hexdigest(),
         "objSha256": hashlib.sha256(relocatable).hexdigest(),
         **facts,
+        "numerics": "exact",
         "target": {"arch": target.arch, "cpu": target.cpu, "features": target.features},
     }
     return {".o": relocatable, ".so": shared, ".json": json.dumps(metadata, ensure_ascii=False).encode() + b"\n"}

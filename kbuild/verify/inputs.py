@@ -9,6 +9,7 @@ from kbuild.description.dtypes import DType
 from kbuild.description.graph import COMPARISONS, ROUNDING
 from kbuild.reference.arrays import Array, numpy_type
 from kbuild.reference.structured import MOVES
+from kbuild.verify.scaling import scaled
 
 # A long input repeats a random block. Its length is prime, so no stride of a loop lines up with it.
 _PERIOD = 16381
@@ -56,18 +57,28 @@ def sample_inputs(graph: Graph, seed: int = 0, stray: bool = True, sparse: bool 
         if sparse and tensor.dtype.kind == "f" and tensor.size > 4 * _KEPT and domain in (_ANY, _TIES):
             _thin_out(random, x.reshape(-1))
         inputs.append(x)
-    return inputs
+    if sparse or not any(op.name in ("MatMul", "Windows") for op in graph.ops):
+        return inputs
+    floats = ((n, x) for n, x in enumerate(graph.inputs) if x.dtype.kind == "f")
+    return scaled(
+        graph, inputs, {n for n, x in floats if domains.get(x.id, _ANY) in (_ANY, _TIES, _DIVISOR, _POSITIVE)}
+    )
 
 
 def _domains(graph: Graph) -> dict[int, _Domain]:
     """Carries each op's wishes for its operands back toward the inputs."""
     domains: dict[int, _Domain] = {}
     counts = {}  # of the tensors that hold 0, 1, 2...
+    after_product: set[int] = set()
     for op in graph.ops:
         if op.name == "Iota" or (op.name in ("Reshape", "Cast") and op.inputs[0].id in counts):
             counts[op.output.id] = op.output.size
+        if op.name == "MatMul" or any(x.id in after_product for x in op.inputs):
+            after_product.add(op.output.id)
     for op in reversed(graph.ops):
         wishes = _own_wishes(op) + _passed_on(op, domains.get(op.output.id, _ANY))
+        if op.name == "MatMul" and any(x.id in after_product for x in op.inputs):
+            wishes = []  # weights of one sign would make every row of a deep graph alike
         if op.name == "Equal" and op.inputs[1].id in counts:
             wishes.append((op.inputs[0], _index(counts[op.inputs[1].id])))
         for tensor, domain in wishes:
@@ -108,7 +119,7 @@ def _passed_on(op: Op, domain: _Domain) -> list[tuple[Tensor, _Domain]]:
         return [(op.inputs[0], _ABOVE_ONE), (op.inputs[1], _SMALL)]
     if op.name == "Neg":
         return [(op.inputs[0], domain._replace(low=-domain.high, high=-domain.low))]
-    if op.name == "Mul" and op.inputs[0] == op.inputs[1] and domain == _POSITIVE:
+    if op.name == "Mul" and op.inputs[0] == op.inputs[1] and domain.low > 0:
         return []
     passes = op.name in _PASSING or (op.name == "Sub" and domain.urgency == 1)
     return [(x, domain) for x in op.inputs] if passes else []

@@ -5,20 +5,26 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from kbuild.description import Description, Graph
 from kbuild.reference.arrays import Array, carrier_type
-from kbuild.reference.evaluation import last_uses
+from kbuild.reference.evaluation import Results, last_uses
 from kbuild.runtime.loader import ContractError, Kernel
 from kbuild.verify.checked_call import run
-from kbuild.verify.compare import Finding, compare, expect
+from kbuild.verify.compare import Finding, compare, expect, named
+from kbuild.verify.deep import judge
 from kbuild.verify.inputs import sample_inputs
-from kbuild.verify.intervals.bounds import BY_THE_GRAPH, REARRANGED, Tolerance
+from kbuild.verify.intervals.bounds import BY_THE_GRAPH, FAST, REARRANGED, Tolerance
 from kbuild.verify.intervals.structured import term_count
 from kbuild.verify.shapes import sample_graphs
 
 MEMORY_LIMIT = 8 << 30
 _SMALL_BYTES = 32 << 20  # below this, a second trial costs next to nothing
 _LONG_SUM = 4096  # with more terms, one of them may be lost in the tolerance
+_MOST_PRODUCTS_FOR_INTERVALS = 8  # each product widens them by about the root of its depth
+_COMPARED_SHARE = 0.99  # of each result's elements, in one trial
+_FURTHER_SEEDS = (3, 4, 5, 6)  # while rounding decides too much, as when it tips a ReLU in a backward pass
 _ELF_MACHINES = {b"\x3e\x00": "x86_64", b"\xb7\x00": "aarch64"}
 
 
@@ -48,12 +54,18 @@ def verify(description: Description, files: Mapping[str, bytes], memory_limit: i
         return Verdict("not verified", f"it is too large: it needs {needed >> 20:,} MiB of {memory_limit >> 20:,}")
     try:
         with Kernel(files[".so"], description.name, description.dynamic) as kernel:
-            verdicts = [_try(kernel, graph, BY_THE_GRAPH if target else REARRANGED) for graph in graphs]
+            verdicts = [_try(kernel, graph, tolerance_of(metadata)) for graph in graphs]
             return min(verdicts, key=lambda verdict: ("wrong", "verified", "not verified").index(verdict.status))
     except ContractError as error:
         return Verdict("wrong", f"the kernel {error}")
     except (OSError, MemoryError) as error:
         return Verdict("not verified", f"it cannot run here: {error}")
+
+
+def tolerance_of(metadata: Mapping[str, Any]) -> Tolerance:
+    """By a kernel's `.json`. Only `native` states a target, and it was exact before it stated its numerics."""
+    numerics = metadata.get("numerics", "exact" if metadata.get("target") else None)
+    return BY_THE_GRAPH if numerics == "exact" else FAST if numerics == "fast" else REARRANGED
 
 
 def check(
@@ -102,28 +114,50 @@ def memory_needed(graph: Graph) -> int:
 
 def _try(kernel: Kernel, graph: Graph, tolerance: Tolerance) -> Verdict:
     def trial(seed: int, threads: int, misalign: bool, sparse: bool = False) -> list[Finding]:
-        inputs = sample_inputs(graph, seed, stray=tolerance == BY_THE_GRAPH, sparse=sparse)
+        inputs = sample_inputs(graph, seed, stray=tolerance != REARRANGED, sparse=sparse)
         return _trial(kernel, graph, inputs, tolerance, threads, misalign)
 
     trials = [trial(seed=0, threads=3, misalign=True)]
     if memory_needed(graph) < _SMALL_BYTES:
         trials.append(trial(seed=1, threads=1, misalign=False))
-    if any(term_count(op) > _LONG_SUM and op.output.dtype.kind == "f" for op in graph.ops):
-        trials.append(trial(seed=2, threads=2, misalign=False, sparse=True))
+    if any(term_count(op) > _LONG_SUM and op.output.dtype.kind == "f" for op in graph.ops) and not _is_deep(graph):
+        # Only to find faults: zeros agree too easily.
+        trials.append([x._replace(is_finite=False) for x in trial(seed=2, threads=2, misalign=False, sparse=True)])
+    for seed in _FURTHER_SEEDS:
+        if _verdict(trials).status != "not verified":
+            break
+        trials.append(trial(seed, threads=2, misalign=False))
     return _verdict(trials)
+
+
+def _is_deep(graph: Graph) -> bool:
+    return sum(op.name == "MatMul" for op in graph.ops) > _MOST_PRODUCTS_FOR_INTERVALS
 
 
 def _trial(
     kernel: Kernel, graph: Graph, inputs: Sequence[Array], tolerance: Tolerance, threads: int, misalign: bool
 ) -> list[Finding]:
-    actual = run(kernel, graph, inputs, threads, misalign)
-    return compare(graph, expect(graph, inputs, tolerance), actual, signed_zeros=not tolerance.arithmetic)
+    return findings_of(graph, inputs, run(kernel, graph, inputs, threads, misalign), tolerance)
+
+
+def findings_of(graph: Graph, inputs: Sequence[Array], actual: Results[Array], tolerance: Tolerance) -> list[Finding]:
+    """Compares the results of one call, whoever made it."""
+    if _is_deep(graph):
+        findings = [Finding(name, x.size, np.ones(x.shape, bool)) for name, x, _ in named(graph, actual)]
+    else:
+        findings = compare(graph, expect(graph, inputs, tolerance), actual, tolerance)
+    if any(finding.fault for finding in findings) or all(finding.loose is None for finding in findings):
+        return findings
+    return judge(graph, inputs, actual, findings, tolerance)
 
 
 def _verdict(trials: list[list[Finding]]) -> Verdict:
     if fault := next((finding.fault for trial in trials for finding in trial if finding.fault), None):
         return Verdict("wrong", fault)
     for findings in zip(*trials):
-        if findings[0].size and not any(finding.compared for finding in findings):
-            return Verdict("not verified", f"{findings[0].name} depends on rounding so much that any value is right")
+        name, size, finite = findings[0].name, findings[0].size, [x for x in findings if x.is_finite]
+        if size and not finite:
+            return Verdict("not verified", f"{name} is NaN or infinite throughout, on every set of inputs")
+        if size and (compared := max(finding.compared for finding in finite)) < _COMPARED_SHARE * size:
+            return Verdict("not verified", f"rounding decides {size - compared:,} of the {size:,} elements of {name}")
     return Verdict("verified")

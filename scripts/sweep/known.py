@@ -39,7 +39,7 @@ _KNOWN = (
     (r"(?i)softmax.*edge inputs.*: nan for", "unfused, a NaN does not reach the rest of its row"),
     (r"gelu.*edge inputs.*e\+30?8 for inf", "unfused, the greatest value overflows on the way"),
     (r"mean\(.*int32.*edge inputs", "unfused, a mean of integers is rounded through float32"),
-    (r"gradient of ops.exp\(x \* 60\).*e-06 for", "the terms cancel"),
+    (r"^(?!kbuild).*(SoftmaxCross.*x \* 200|x.abs\(\))", "MindSpore's own fusion changes the formula"),
     (r"(bmm|[mM]at[mM]ul).*edge inputs", "whether a sum overflows depends on its order"),
     (
         r"^(?!kbuild).*ops.(SoftmaxCross|log_softmax|softplus|fast_gelu).*edge inputs",

@@ -12,7 +12,7 @@ from kbuild.backends.native import NativeBackend
 from kbuild.compiler.cpu import target
 from kbuild.reference import Results, numpy_type
 from kbuild.verify import BY_THE_GRAPH, sample_inputs
-from kbuild.verify.compare import compare, expect
+from kbuild.verify.trials import findings_of
 from tests.support.arm import arm_program, can_emulate
 from tests.support.describe import Sketch
 from tests.support.native import HOST, files_of
@@ -47,7 +47,7 @@ def assert_right_through(caller, library, description, convention):
         left = left[x.nbytes :]
     outputs = [x if output.source else None for x, output in zip(arrays[len(inputs) :], graph.outputs)]
     actual = Results(outputs, {position: arrays[position] for position in graph.writes})
-    findings = compare(graph, expect(graph, inputs, BY_THE_GRAPH), actual, signed_zeros=True)
+    findings = findings_of(graph, inputs, actual, BY_THE_GRAPH)
     assert [finding.fault for finding in findings if finding.fault] == []
 
 

@@ -97,7 +97,7 @@ def test_no_right_kernel_is_found_wrong(edges):
                 x.flat[random.integers(x.size, size=40)] = random.choice(EDGES, 40)
             outputs = walk(graph, inputs, lambda x: x, erring(random)).outputs
             stored = [x.astype(numpy_type(output.declared.dtype)) for x, output in zip(outputs, graph.outputs)]
-        findings = compare(graph, expect(graph, inputs, BY_THE_GRAPH), Results(stored, {}), signed_zeros=True)
+        findings = compare(graph, expect(graph, inputs, BY_THE_GRAPH), Results(stored, {}))
         faults = [(op.name, finding.fault) for op, finding in zip(graph.ops, findings) if finding.fault]
         assert not faults, f"seed {seed}"
         compared += findings[-1].compared

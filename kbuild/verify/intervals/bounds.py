@@ -10,18 +10,21 @@ from kbuild.reference.arrays import Array
 
 
 class Tolerance(NamedTuple):
-    """Each figure counts ulps of the type that an op is computed in."""
+    """How far from the exact result a right kernel may be, in ulps of the type that an op is computed in."""
 
     arithmetic: float  # of `Add`, `Sub`, `Mul`, `Div` and `Sqrt`; 0 asks for the correctly rounded result
     functions: float  # of `Exp`, `Log`, `Pow` and the like
     functions_at_zero: float  # a further error of theirs, in ulps of 1, however small the result
     sums: float  # the most that a `ReduceSum` may be off, however long, in ulps of the sum of its terms' magnitudes
+    closeness: float  # not in ulps: a float32 or float64 is compared if it is known to this share of its scale
 
 
 # For a compiler that computes each op as the graph has it, and sums in blocks.
-BY_THE_GRAPH = Tolerance(arithmetic=0, functions=4, functions_at_zero=0, sums=32)
+BY_THE_GRAPH = Tolerance(arithmetic=0, functions=4, functions_at_zero=0, sums=32, closeness=1e-4)
 # For one that may fuse and reorder arithmetic, sum in any order, and have rough functions, as AKG has.
-REARRANGED = Tolerance(arithmetic=4, functions=4096, functions_at_zero=4, sums=2048)
+REARRANGED = Tolerance(arithmetic=4, functions=4096, functions_at_zero=4, sums=2048, closeness=4e-4)
+# For `native` under `--fast-math`.
+FAST = Tolerance(arithmetic=4, functions=256, functions_at_zero=4, sums=32, closeness=2e-4)
 
 
 class Bounds(NamedTuple):
@@ -62,7 +65,7 @@ def any_of(masks: Iterable[Array | None]) -> Array | None:
 
 
 def settled(low: Array, high: Array, *doubts: Array | None) -> Bounds:
-    """Makes bounds that keep their promise. `doubts` mark unknown elements, and broadcast."""
+    """Builds `Bounds`. An element is unknown if a mask in `doubts` marks it, or its ends differ and one is infinite."""
     unknown = any_of(doubts)
     if low.dtype.kind == "f" and low is not high and not all_finite(low, high):
         sure = (np.isfinite(low) & np.isfinite(high)) | (low == high) | (np.isnan(low) & np.isnan(high))

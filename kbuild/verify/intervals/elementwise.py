@@ -12,7 +12,7 @@ from kbuild.reference.arrays import Array, carrier_type, numpy_type
 from kbuild.reference.elementwise import finished, is_approximated, unrounded
 from kbuild.verify.intervals.bounds import Bounds, Tolerance, all_finite, any_of, exactly, settled, widened
 
-_ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Sqrt"})
+ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Sqrt"})
 # These never fall when an operand rises.
 _RISING = frozenset({
     "Add", "Maximum", "Minimum", "Sqrt", "Exp", "Expm1", "Log", "Log1p", "Tanh", "Erf", "Atan", "Sinh", "Asinh",
@@ -103,7 +103,7 @@ def _with_own_error(tolerance: Tolerance, op: Op, low: Array, high: Array) -> tu
         # In float64 the reference is no better than the kernel.
         ulps, at_zero = tolerance.functions + 4 * (dtype == FLOAT64), tolerance.functions_at_zero
         computed_in = carrier_type(dtype)
-    elif tolerance.arithmetic and dtype.kind == "f" and op.name in _ARITHMETIC:
+    elif tolerance.arithmetic and dtype.kind == "f" and op.name in ARITHMETIC:
         ulps, at_zero = tolerance.arithmetic, 0
         computed_in = numpy_type(dtype)
     else:
