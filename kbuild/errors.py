@@ -1,5 +1,9 @@
 """What stops a whole build. A kernel's failure is not an exception: it is in the report."""
 
+TYPE_CHECKING = False  # importing `typing` for this would slow every start
+if TYPE_CHECKING:
+    from kbuild.engine.report import Report
+
 
 class KbuildError(Exception):
     """The build could not run. The message says why."""
@@ -7,3 +11,9 @@ class KbuildError(Exception):
 
 class SettingsError(KbuildError):
     """A flag, a variable or a configuration file is wrong."""
+
+
+class BuildStoppedError(KbuildError):
+    """A build could not go on. In its report, the kernels that were left have failed."""
+
+    report: "Report"

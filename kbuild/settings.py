@@ -13,6 +13,8 @@ from kbuild.errors import SettingsError
 FILE_NAME = "kbuild.toml"
 SELECTORS = ("block-dim", "first", "fastest")
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
+_LIKELY_BYTES = 100_000  # a smaller size lacks its unit
+_PATHS, _BACKEND_PATHS = ("cache_dir", "remote_cache"), ("python", "mindspore", "inputs")
 _BACKEND_VARIABLES = {"KBUILD_CPU": ("native", "cpu"), "KBUILD_AKG_PYTHON": ("akg", "python")}
 
 
@@ -38,6 +40,7 @@ class Settings(NamedTuple):
     kernels: tuple[tuple[str, tuple[str, ...]], ...] = ()  # a glob on the name, and its backends; the first match wins
     backends: Mapping[str, Mapping[str, Any]] = MappingProxyType({})  # each backend's options
     tables: tuple[str, ...] = ()  # the backends that a file gives options to
+    warnings: tuple[str, ...] = ()  # of values that are valid, but unlikely to be meant
 
     @property
     def local_cache(self) -> str | None:
@@ -171,7 +174,18 @@ def load_settings(
     if place and not {"python", "mindspore", "command"} & backends.get("tbe", {}).keys():
         backends["tbe"] = place | backends.get("tbe", {})
     merged["backends"] = backends
-    return Settings(**merged, tables=tuple(name for layer in files for name in layer.get("backends", ())))
+    warnings = [
+        f"{key} is {merged[key]} bytes; give a unit, such as {merged[key]}M or {merged[key]}G"
+        for key in ("cache_size", "memory")
+        if merged.get(key, math.inf) < _LIKELY_BYTES and merged[key] % _UNITS["k"]
+    ]
+    warnings += [
+        f"{key} is {merged[key]}; a variable in it is not set, or was not expanded"
+        for key in _PATHS
+        if re.search(r"\$\{?[A-Z_]{2}", merged.get(key) or "")
+    ]
+    tables = tuple(name for layer in files for name in layer.get("backends", ()))
+    return Settings(**merged, tables=tables, warnings=tuple(warnings))
 
 
 def read_dims(pairs: Iterable[tuple[str, Any]]) -> dict[str, int]:
@@ -233,6 +247,12 @@ def _config_files(chosen: str | None) -> Iterator[str]:
         yield chosen or FILE_NAME
 
 
+def _expanded(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_expanded, value))
+    return os.path.expandvars(value) if isinstance(value, str) else value
+
+
 def _read_file(path: str) -> dict[str, Any]:
     import tomllib
 
@@ -246,6 +266,12 @@ def _read_file(path: str) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         raise SettingsError(f"{path}: is not TOML: {error}") from None
     layer = _read(values, lambda key: f"{path}: {key!r}")
+    # No shell has read these.
+    for table, keys in (
+        (layer, _PATHS),
+        *((options, _BACKEND_PATHS) for options in layer.get("backends", {}).values()),
+    ):
+        table.update({key: _expanded(table[key]) for key in keys if key in table})
     if "cache_dir" in layer:
         layer["cache_dir"] = os.path.join(os.path.dirname(path), layer["cache_dir"])
     return layer

@@ -77,3 +77,17 @@ def test_a_wrong_variable_is_named(monkeypatch):
 def test_sizes():
     assert [read_size(size) for size in ("4G", "4 GiB", "4gb", "4096M", 4 << 30)] == [4 << 30] * 5
     assert read_size("1.5k") == 1536
+
+
+def test_a_size_with_no_unit_gets_a_warning_and_variables_in_a_file_are_expanded(project):
+    project.env |= {"PLACE": str(project.root / "elsewhere")}
+    del project.env["KBUILD_CACHE_DIR"]
+    project.configure('cache_size = 5\ncache_dir = "$PLACE/kc"')
+    done = project.run("cache", "stats")
+    assert "give a unit, such as 5M or 5G" in done.stderr and f"{project.root}/elsewhere/kc" in done.stdout
+
+
+@pytest.mark.parametrize(("cpu", "cause"), [("v3", "is not a CPU"), ("armv8-a", "cannot run the kernels")])
+def test_a_cpu_that_will_not_do_stops_kbuild_run_before_the_program(project, cpu, cause):
+    done = project.run("run", "--", "echo", "started", env=project.env | {"KBUILD_CPU": cpu})
+    assert (done.returncode, done.stdout) == (2, "") and cause in done.stderr

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kbuild.backends import external, fingerprint
@@ -39,6 +40,7 @@ _CAPABILITY = re.compile(r"\d{1,2}\.\d", re.ASCII)
 
 class AkgBackend:
     targets = frozenset(_DEVICES)
+    unused_parts = MappingProxyType({"cpu": ("nvcc", "compute_capability", "environment NVCC_", "CANN")})
 
     def __init__(self, name: str, options: Mapping[str, Any]) -> None:
         given = Options(name, options, (*installation.OPTIONS, "compute_capability"))

@@ -51,6 +51,8 @@ class Backend(Protocol):
     Making one and asking for its identity happen on every run, cache hits included, so both must be quick.
     One whose products do not depend on `Job.attrs` may set `reads_attrs = False`, which keeps them out of its keys.
     One may have `variants()`, which maps names to further options that `--select fastest` is to try.
+    One with several devices may have `unused_parts`: for a device, how the names start of those parts of its identity
+    that its kernels do not depend on.
     """
 
     name: str

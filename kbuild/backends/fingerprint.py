@@ -78,6 +78,9 @@ def _remembered_hash(path: str, signature: str, folder: str) -> str:
     with contextlib.suppress(OSError):
         memo.parent.mkdir(parents=True, exist_ok=True)
         memo.write_text(f"{signature}\n{digest}")
+        mode = memo.parent.parent.stat().st_mode & 0o2777  # as all that is in a cache, which users may share
+        memo.chmod(mode & 0o666)
+        memo.parent.chmod(mode)
     return digest
 
 

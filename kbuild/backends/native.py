@@ -61,6 +61,16 @@ class NativeBackend:
     def build_for(self, host: tuple[str, Target]) -> None:
         self._asker = host
 
+    def host_lacks(self) -> str:
+        """Why this host cannot run what it builds; empty if it can."""
+        if self._cpu == "host":
+            return ""
+        wanted, host = self._own_target, target.host()
+        if wanted.arch != host.arch:
+            return f"cpu = {self._cpu!r} is {wanted.arch}, and this host is {host.arch}"
+        missing = ", ".join(sorted(set(wanted.features) - set(host.features)))
+        return missing and f"cpu = {self._cpu!r} needs {missing}"
+
     def prepare(self) -> None:
         from kbuild.compiler import pipeline  # noqa: F401
         from kbuild.compiler.cpu import entry_points
@@ -72,6 +82,8 @@ class NativeBackend:
             return job.description.unsupported
         if (arch := self._arch(job)) not in target.BASELINES:
             return f"target_info.arch: {arch[:40]!r} is not one of {', '.join(target.BASELINES)}"
+        if arch == self._own_target.arch == "x86_64" and "sse4.1" not in self._own_target.features:
+            return "this CPU lacks SSE4.1, and the least that kbuild builds for is x86-64-v2"
         if job.description.dynamic:
             from kbuild.compiler.dynamic import obstacle
 
@@ -101,7 +113,9 @@ class NativeBackend:
 
     def _arch(self, job: Job) -> str:
         own = target.HOST_ARCH if self._cpu == "host" and not self._asker else self._own_target.arch
-        named = "" if job.retarget else job.description.target_info.get("arch", "").lower()
+        # MindSpore writes its own host's architecture, so an Arm CPU is named in order to build for another.
+        is_chosen = job.retarget or (self._cpu != "host" and own == "aarch64")
+        named = "" if is_chosen else job.description.target_info.get("arch", "").lower()
         return _ARCH_NAMES.get(named, named) or own
 
 

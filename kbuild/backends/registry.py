@@ -32,7 +32,8 @@ class Registry:
         """Makes every backend that the settings name, so that a mistake shows before any work is done."""
         fingerprint.remember_in(settings.local_cache)
         registry = cls(settings.backends)
-        for name in (*settings.tables, *settings.backend, *(name for _, names in settings.kernels for name in names)):
+        routed = (name for _, names in settings.kernels for name in names)
+        for name in (*settings.tables, *settings.backends.keys() & {"native"}, *settings.backend, *routed):
             registry[name]
         return registry
 

@@ -7,6 +7,8 @@ from kbuild.cli.display import Display
 from kbuild.cli.options import add_dims, add_settings, dims_from, setting_words, settings_from
 from kbuild.engine.engine import Engine
 from kbuild.engine.request import Request
+from kbuild.errors import BuildStoppedError
+from kbuild.framework import origin
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -38,7 +40,12 @@ def run_request(request: Request, arguments: Namespace) -> int:
     display = Display(
         request, [*setting_words(arguments), *(f"--dim={dims}" for dims in arguments.dim)], arguments.json
     )
-    with Engine(settings) as engine:
-        report = engine.build(request, display.kernel_ended)
+    with Engine(origin.recall(request.output, settings)) as engine:
+        try:
+            report = engine.build(request, display.kernel_ended)
+        except BuildStoppedError as error:
+            if arguments.json:
+                display.report(error.report)
+            raise
     display.report(report)
     return 0 if report.ok else 1

@@ -1,6 +1,7 @@
 """`kbuild cache`."""
 
 import json
+import os
 import sys
 from argparse import ArgumentParser, Namespace
 
@@ -70,7 +71,9 @@ def _collect(cache: Cache, arguments: Namespace) -> int:
 
 
 def _export(cache: Cache, arguments: Namespace) -> int:
-    print(f"exported {bundle.export(cache, arguments.file)} entries to {arguments.file}")
+    count = bundle.export(cache, arguments.file)
+    is_output = os.path.samestat(os.stat(arguments.file), os.fstat(1))
+    print(f"exported {count} entries to {arguments.file}", file=sys.stderr if is_output else sys.stdout)
     return 0
 
 

@@ -7,6 +7,7 @@ from kbuild.cli import drawing
 from kbuild.cli.options import add_dims, add_settings, dims_from, settings_from
 from kbuild.commands.explain import Explanation, explain
 from kbuild.engine.report import show_size
+from kbuild.store.outputs import check_replaceable
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -20,6 +21,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    check_replaceable(arguments.dot, "a graph for Graphviz")
     found = explain(arguments.path, arguments.output, settings_from(arguments), dims_from(arguments))
     if arguments.dot:
         with open(arguments.dot, "w", encoding="utf-8") as file:

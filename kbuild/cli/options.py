@@ -48,10 +48,12 @@ def dims_from(arguments: Namespace) -> dict[str, int]:
     return read_dims((name.strip(), value.strip()) for name, _, value in parts)
 
 
-def settings_from(arguments: Namespace) -> Settings:
+def settings_from(arguments: Namespace, warns: bool = True) -> Settings:
     """Also turns the logs on. Raises `SettingsError`."""
     settings = load_settings({name: getattr(arguments, name, None) for name in PLAIN}, arguments.config)
     log.show(settings.log_level)
+    for warning in settings.warnings if warns else ():
+        log.warning(warning)
     return settings
 
 

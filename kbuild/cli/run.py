@@ -14,15 +14,15 @@ from kbuild.cli.options import add_settings, setting_words, settings_from
 from kbuild.engine.trace import Trace
 from kbuild.errors import KbuildError, SettingsError
 from kbuild.framework.hook import kbuild_link as link
+from kbuild.framework.origin import Origin
 from kbuild.framework.session import HOOK_FOLDER, OWN_COMMAND, Session, runtime_library
 from kbuild.framework.tally import Tally
 from kbuild.settings import Settings
+from kbuild.store.outputs import check_replaceable
 
 _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 _FROM_KERNEL = 0x80  # a signal's si_code
 _PR_SET_PDEATHSIG = 1
-# AKG takes minutes and gigabytes over a whole cluster. It still gets `ops.Custom`, which is a kernel of its own.
-_WHOLE_CLUSTER_ROUTES = (("Fused_Custom_*", ()), ("*", ("native",)))
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -98,7 +98,11 @@ def _start_session(arguments: Namespace, profile_folder: str | None) -> Session:
     from kbuild.engine.engine import Engine
 
     settings = settings_from(arguments)
-    Engine(settings).close()  # a mistake in the settings shows now, not in the middle of the program
+    check_replaceable(arguments.profile_json, "a profile")
+    check_replaceable(arguments.profile_trace, "a trace")
+    with Engine(settings) as engine:  # a mistake in the settings shows now, not in the middle of the program
+        if "native" in settings.backends and (lack := getattr(engine.registry["native"], "host_lacks", str)()):
+            raise SettingsError(f"this host cannot run the kernels: {lack}")
     chooses = settings.fusion == "kbuild" and settings.backend[:1] in ((), ("native",))
     options = {"fuse": arguments.fuse, "chooses": chooses and (arguments.fuse or arguments.attached)}
     return Session(settings, options | {"profile": profile_folder, "settings": setting_words(arguments)}, _answer)
@@ -141,9 +145,8 @@ def _answer(words: list[str], tally: Tally) -> None:
         return
     session = json.loads(os.environ[link.SESSION])
     try:
-        settings = _settings_of(session["folder"], session["settings"])
-        if session["chooses"] and not settings.backend:
-            settings = settings._replace(kernels=(*settings.kernels, *_WHOLE_CLUSTER_ROUTES))
+        origin = Origin(os.environ[link.PYTHON], os.environ[link.PACKAGE], session["chooses"])
+        settings = origin.applied_to(_settings_of(session["folder"], session["settings"]))
         if what == "serve v2":  # its caller would fail on a kernel of AKG's, but can split one that is missing
             settings = settings._replace(backend=settings.backend or ("native",))
         if what.startswith("serve"):
@@ -151,6 +154,7 @@ def _answer(words: list[str], tally: Tally) -> None:
             from kbuild.framework.server import Server
 
             server = Server(settings, int(subject), True, tally, lambda one: show_failure(one, session["settings"]))
+            server.origin = origin
             server.serve(*map(int, descriptors))
         else:
             from kbuild.framework.inspection import inspect
@@ -166,16 +170,10 @@ def _answer(words: list[str], tally: Tally) -> None:
 
 
 def _settings_of(folder: str, words: list[str]) -> Settings:
-    """As `kbuild run` read them, but with the program's own MindSpore where they name none."""
+    """As `kbuild run` read them."""
     os.chdir(folder)
     search = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     os.environ["PYTHONPATH"] = os.pathsep.join(path for path in search if path != HOOK_FOLDER)
     parser = ArgumentParser()
     add_settings(parser)
-    settings = settings_from(parser.parse_args(words))
-    found = {"python": os.environ[link.PYTHON], "mindspore": os.environ[link.PACKAGE]}
-    backends = dict(settings.backends)
-    for name in ("akg", "tbe"):
-        if not {"python", "command"} & backends.get(name, {}).keys():
-            backends[name] = found | dict(backends.get(name, {}))
-    return settings._replace(backends=backends)
+    return settings_from(parser.parse_args(words), warns=False)

@@ -12,6 +12,7 @@ from kbuild.engine.engine import Engine
 from kbuild.engine.report import Candidate
 from kbuild.engine.request import Request, Text
 from kbuild.errors import KbuildError
+from kbuild.framework import origin
 from kbuild.settings import Settings
 from kbuild.store.folder import Folder, has_manifest
 from kbuild.store.manifest import Record
@@ -34,7 +35,7 @@ def explain(path: str, output: str | None, settings: Settings, dims: Mapping[str
         raise KbuildError(f"{path}: {error}") from None
     beside = os.path.dirname(path) or "."
     output = output or (beside if has_manifest(beside) else "kernel_meta")
-    manifest = Folder(output).manifest
+    manifest, settings = Folder(output).manifest, origin.recall(output, settings)
     record = manifest.records.get(description.name)
     recipe = manifest.recipes.get(record.recipe, {}) if record else {}
     dims = dims or json.loads(recipe.get("dims") or "{}")

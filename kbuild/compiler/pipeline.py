@@ -36,7 +36,7 @@ def compile_graph(
 def compile_dynamic(name: str, graph: Graph, target: Target, dump: Dump | None = None) -> dict[str, bytes]:
     from kbuild.compiler.dynamic import ENTRY, write_dynamic
 
-    ir = write_dynamic(graph, target)
+    ir = write_dynamic(name, graph, target)
     if dump:
         _dump_stages(dump, graph, ir, target)
     linked = link(codegen.object_code(ir, target))

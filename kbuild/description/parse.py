@@ -13,6 +13,7 @@ MAX_BYTES = 128 << 20
 MAX_NESTING = 64
 MAX_OPS = 100_000
 MAX_NAME_BYTES = 250  # with ".json", the 255 bytes of a file's name
+TOO_LARGE_FOR_MEMORY = "does not fit in the memory that this process may use"
 
 
 class Description(NamedTuple):
@@ -37,6 +38,14 @@ class Description(NamedTuple):
 
 def parse(data: bytes) -> Description:
     """Raises `DescriptionError` for anything that is not a sound description."""
+    try:
+        return _parse(data)
+    except MemoryError:
+        pass  # the error would keep what was built so far
+    raise DescriptionError("", TOO_LARGE_FOR_MEMORY)
+
+
+def _parse(data: bytes) -> Description:
     document = _load(data)
     name = None
     try:

@@ -43,6 +43,9 @@ class Translation:
         self.echoes: set[str] = set()  # those of them that a model can read: the results of `Assign`
         self.integer_quotients: dict[str, tuple[Tensor, Tensor]] = {}  # the operands of each `Div` into an integer
         self.atomic_sums: set[str] = set()
+        self.sticky_flags: set[str] = (
+            set()
+        )  # the results of `ElemAny`: several kernels set one flag, and none clears it
 
     def run(self) -> Graph | None:
         ordered = in_dependency_order(self._inputs, self._ops, self._outputs)

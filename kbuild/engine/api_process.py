@@ -11,6 +11,7 @@ from kbuild.child_process import signal_on_hangup
 from kbuild.engine.engine import Engine
 from kbuild.engine.report import Report
 from kbuild.errors import KbuildError
+from kbuild.framework import origin
 from kbuild.settings import load_settings
 
 
@@ -30,8 +31,10 @@ def main() -> None:
             signal_on_hangup(0, os.getpid(), signal.SIGTERM)
             last: Report | KbuildError
             try:
-                with Engine(load_settings(options, config, spell=repr)) as engine:
+                settings = origin.recall(request.output, load_settings(options, config, spell=repr))
+                with Engine(settings) as engine:
                     last = engine.build(request, reply if wants_kernels else None)
+                last = last._replace(warnings=[*settings.warnings, *last.warnings])
             except KbuildError as error:
                 last = error
             except Exception as error:

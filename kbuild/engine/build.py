@@ -19,11 +19,11 @@ from kbuild.engine.results import as_failure, result_of
 from kbuild.engine.scheduler import PendingKernel, Scheduler
 from kbuild.engine.selection import Decision, select_product
 from kbuild.engine.trace import MAIN, Trace
-from kbuild.errors import KbuildError
+from kbuild.errors import BuildStoppedError, KbuildError
 from kbuild.settings import Settings
 from kbuild.store import files
 from kbuild.store.entry import Entry
-from kbuild.store.folder import Folder
+from kbuild.store.folder import Folder, ForeignFileError
 from kbuild.store.manifest import Record
 
 # Kernels are published a few at a time, under one hold of the folder's lock.
@@ -72,13 +72,12 @@ class Build:
                         position, step, select_product(step, self._recipes, self._registry, self._settings.verify)
                     )
                 )
-        interrupted = True
+        interrupted, obstacle = True, ""
         try:
             if pending_kernels:
-                self._check_output()
                 self._scheduler.start(pending_kernels)
                 del pending_kernels
-                self._work()
+                obstacle = self._work_until_stopped()
             interrupted = False
         finally:
             self._scheduler.close()
@@ -94,7 +93,24 @@ class Build:
         for warning in warnings:
             log.warning(warning)
         results = [step for step in steps if isinstance(step, KernelResult)]
-        return Report(results, time.monotonic() - self._started, dict(self._trace.phases), warnings)
+        report = Report(results, time.monotonic() - self._started, dict(self._trace.phases), warnings)
+        if obstacle:
+            stopped = BuildStoppedError(obstacle)
+            stopped.report = report
+            raise stopped
+        return report
+
+    def _work_until_stopped(self) -> str:
+        """What kept the build from going on, if anything did. The kernels that were left have then failed."""
+        try:
+            self._check_output()
+            self._work()
+        except KbuildError as error:
+            self._publish()
+            self._on_kernel = None  # the one cause is told once
+            self._scheduler.abandon(str(error))
+            return str(error)
+        return ""
 
     def _check_output(self) -> None:
         try:
@@ -188,6 +204,10 @@ class Build:
             self._folder.publish(record, winner.answer.outcome.files)
         except OSError as error:
             return as_failure(result, kernel, self._unwritable(error), self._folder)
+        except ForeignFileError as error:
+            return as_failure(result, kernel, str(error), self._folder)._replace(kept_old=False)
+        if winner.warning:
+            self._plan.warnings.append(f"{source.name}: {winner.backend} {winner.warning}")
         if result.log is None and kernel.old:
             files.remove(self._folder.log_path(source.name))
         self._trace.add(MAIN, "publish", start, time.time() - start, kernel=source.name)

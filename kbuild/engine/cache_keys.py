@@ -49,7 +49,7 @@ class Recipes:
         self._settings, self._registry = settings, registry
         self._routes: dict[tuple[Any, ...], Route] = {}
         self._identities: dict[str, dict[str, str]] = {}
-        self._key_starts: dict[tuple[str, bool, str], str] = {}
+        self._key_starts: dict[tuple[str, str, bool, str], str] = {}
         self._ids: dict[tuple[Route, int], str] = {}
         self.by_id: dict[str, dict[str, Any]] = {}
         self.faults: dict[str, str] = {}  # why a backend has no identity
@@ -81,6 +81,11 @@ class Recipes:
                 self._identities[backend] = {}
         return self._identities[backend]
 
+    def _for_route(self, backend: str, route: Route, identity: Mapping[str, str]) -> dict[str, str]:
+        """Without the parts that only the backend's other devices depend on."""
+        unused = getattr(self._registry[backend], "unused_parts", {}).get(route.process, ())
+        return {part: value for part, value in identity.items() if not part.startswith(unused)}
+
     def has_changed(self, backend: str) -> bool:
         """Whether its identity is no longer the one that this request's keys were made from."""
         return Recipes(self._settings, self._registry).identity(backend) != self.identity(backend)
@@ -89,9 +94,10 @@ class Recipes:
         return route.attrs if getattr(self._registry[backend], "reads_attrs", True) else "{}"
 
     def job_key(self, backend: str, route: Route, digest: str, byproducts: Mapping[str, bytes]) -> str:
-        shared = (backend, route.retarget, route.attrs)
+        shared = (backend, route.process, route.retarget, route.attrs)
         if shared not in self._key_starts:
-            parts = [_KEY_VERSION, backend, self.identity(backend), route.retarget, self.attrs_for(backend, route)]
+            identity = self._for_route(backend, route, self.identity(backend))
+            parts = [_KEY_VERSION, backend, identity, route.retarget, self.attrs_for(backend, route)]
             self._key_starts[shared] = json.dumps(parts, sort_keys=True)
         key = hashlib.sha256((self._key_starts[shared] + digest).encode())
         for name in sorted(byproducts):
@@ -109,7 +115,7 @@ class Recipes:
                 "dims": route.dims,
                 "backends": list(backends),
                 "attrs": route.attrs if any(self.attrs_for(backend, route) != "{}" for backend in backends) else "{}",
-                "identities": {backend: self.identity(backend) for backend in backends},
+                "identities": {name: self._for_route(name, route, self.identity(name)) for name in backends},
             }
             self._ids[route, consulted] = recipe_id(recipe)
             self.by_id[self._ids[route, consulted]] = recipe
@@ -126,7 +132,7 @@ class Recipes:
         if old["backends"] != new["backends"]:
             return f"the backends changed: from {_listed(old['backends'])} to {_listed(route.backends)}"
         for backend, parts in new["identities"].items():
-            before = old["identities"][backend]
+            before = self._for_route(backend, route, old["identities"][backend])
             if changed := sorted(part for part in parts.keys() | before.keys() if parts.get(part) != before.get(part)):
                 return f"backend {backend} changed: {_listed(changed)}"
         if old["attrs"] != new["attrs"]:

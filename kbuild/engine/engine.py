@@ -15,6 +15,7 @@ from kbuild.errors import SettingsError
 from kbuild.settings import Settings, as_flag
 from kbuild.store.cache import Cache
 from kbuild.store.folder import Folder
+from kbuild.store.outputs import check_replaceable
 
 # The settings that bring in the extra `cluster`. Each names a function of the settings and the registry.
 _EXTRAS = {
@@ -44,6 +45,7 @@ class Engine:
         """`on_kernel` is called as each kernel ends, once its files are in place. Raises `KbuildError`."""
         if not request.output:  # as a shell's unset variable gives
             raise SettingsError("the output folder's name is empty; the working folder is `.`")
+        check_replaceable(request.trace, "a trace")
         return Build(request, self.settings, self.registry, self._caches, self._executor, self._open, on_kernel).run()
 
     def rest(self) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from kbuild.store.entry import is_suffix
 
@@ -13,8 +14,14 @@ class UnusableError(Exception):
     """A backend's product is not a kernel that the framework would take."""
 
 
-def block_dim(files: Mapping[str, bytes], process: str) -> int:
-    """Checks a product, and returns its `blockDim`. Raises `UnusableError`."""
+class Checked(NamedTuple):
+    files: Mapping[str, bytes]  # with a `sha256` in the `.json`, without which the framework ignores the kernel
+    block_dim: int
+    warning: str
+
+
+def checked(files: Mapping[str, bytes], process: str) -> Checked:
+    """Raises `UnusableError`."""
     if not files:
         raise UnusableError("wrote nothing")
     if strange := [suffix for suffix in files if not is_suffix(suffix)]:
@@ -39,4 +46,8 @@ def block_dim(files: Mapping[str, bytes], process: str) -> int:
     blocks = facts.get("blockDim", 1)
     if type(blocks) is not int:
         raise UnusableError(f"wrote a broken .json: blockDim is {blocks!r}, not a whole number")
-    return blocks
+    if "sha256" not in facts:
+        facts["sha256"] = hashlib.sha256(files[binaries[0]]).hexdigest()
+        files = {**files, ".json": json.dumps(facts).encode() + b"\n"}
+    has_name = "kernelName" in facts
+    return Checked(files, blocks, "" if has_name else "wrote a .json with no kernelName, so MindSpore will not load it")

@@ -37,7 +37,7 @@ def result_of(kernel: StaleKernel, decision: Decision, folder: Folder) -> Kernel
 def as_failure(result: KernelResult, kernel: StaleKernel, cause: str, folder: Folder) -> KernelResult:
     layer = ""
     # Not parsed, since that may be what took too long.
-    with contextlib.suppress(DescriptionError, AttributeError, TypeError):
+    with contextlib.suppress(DescriptionError, AttributeError, TypeError, MemoryError):
         layer = Description("", "", json.loads(kernel.read()), "", False, None, "").layer
     kept_old = os.path.isfile(f"{folder.path}/{result.name}.json")
     error = f"{result.source}: {cause}"

@@ -2,10 +2,10 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Generator, Mapping, Sequence
 from typing import NamedTuple
 
+from kbuild import machine
 from kbuild.backends.registry import Registry
 from kbuild.engine import product_checks
 from kbuild.engine.cache_keys import Recipes
@@ -40,7 +40,18 @@ class JobResult(NamedTuple):
 class Attempt:
     """A backend's part in a contest."""
 
-    __slots__ = ("answer", "backend", "block_dim", "call_seconds", "family", "key", "reason", "status", "verdict")
+    __slots__ = (
+        "answer",
+        "backend",
+        "block_dim",
+        "call_seconds",
+        "family",
+        "key",
+        "reason",
+        "status",
+        "verdict",
+        "warning",
+    )
 
     def __init__(self, backend: str, key: str, answer: JobResult) -> None:
         self.backend, self.key, self.answer = backend, key, answer
@@ -50,6 +61,7 @@ class Attempt:
         self.family = backend  # without the name of a variant
         self.call_seconds: float | None = None
         self.verdict: Outcome | None = None
+        self.warning = ""
 
     @property
     def library(self) -> bytes:
@@ -120,7 +132,8 @@ def _attempt(
     attempt.family = registry.split(backend)[0]
     if attempt.status == "built":
         try:
-            attempt.block_dim = product_checks.block_dim(answer.outcome.files, process)
+            files, attempt.block_dim, attempt.warning = product_checks.checked(answer.outcome.files, process)
+            attempt.answer = answer._replace(outcome=answer.outcome._replace(files=files))
         except product_checks.UnusableError as error:
             attempt.status, attempt.reason = "failed", str(error)
     return attempt
@@ -181,7 +194,7 @@ def _fastest(attempts: list[Attempt]) -> Generator[JobRequest, JobResult, tuple[
     timed = [attempt for attempt in sound if attempt.verdict and attempt.verdict.status == "verified"]
     why = "is the only sound candidate" if len(sound) == 1 else "is the first, and the candidates cannot be run here"
     if len(timed) > 1 and timed[0] is winner:
-        parts = ["timing", len(os.sched_getaffinity(0)), *(attempt.key for attempt in timed)]
+        parts = ["timing", machine.usable_cores(), *(attempt.key for attempt in timed)]
         key = hashlib.sha256(json.dumps(parts).encode()).hexdigest()
         answer = yield JobRequest(
             winner.backend, key, {}, {attempt.backend: attempt.library for attempt in timed}, True

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from kbuild.description import MAX_BYTES, DescriptionError, canonical, parse
-from kbuild.description.parse import MAX_NAME_BYTES
+from kbuild.description.parse import MAX_NAME_BYTES, TOO_LARGE_FOR_MEMORY
 from kbuild.engine.request import Text
 from kbuild.errors import SettingsError
 from kbuild.store import files
@@ -97,6 +97,8 @@ def read(path: str) -> tuple[bytes, os.stat_result]:
                 return stream.read(MAX_BYTES + 1), status
     except OSError as error:
         raise DescriptionError("", f"cannot be read: {error.strerror}") from None
+    except MemoryError:
+        raise DescriptionError("", TOO_LARGE_FOR_MEMORY) from None
 
 
 def label(found: str | Text | Unreadable) -> str:
@@ -134,8 +136,8 @@ def read_header(data: bytes) -> DescriptionHeader:
             return DescriptionHeader(
                 name, process, canonical.digest(document), any(min(s, default=0) < 0 for s in shapes)
             )
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
-        pass
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError, MemoryError):
+        document = None
     description = parse(data)
     return DescriptionHeader(description.name, description.process, description.digest, description.dynamic)
 

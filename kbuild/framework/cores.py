@@ -5,6 +5,8 @@ import os
 import socket
 from collections.abc import Iterator
 
+from kbuild import machine
+
 
 @contextlib.contextmanager
 def claimed(most: int | None) -> Iterator[int]:
@@ -12,10 +14,11 @@ def claimed(most: int | None) -> Iterator[int]:
 
     A claim is an abstract socket's name, which needs no file and ends with its process.
     """
+    cores = machine.usable_cores()
     with contextlib.ExitStack() as claims:
-        count = 0
+        count, wanted = 0, min(most or cores, cores)
         for core in sorted(os.sched_getaffinity(0)):
-            if count != most:
+            if count < wanted:
                 with contextlib.suppress(OSError):
                     claims.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0kbuild-core-{core}")
                     count += 1

@@ -1,5 +1,6 @@
 """Clears a kernel folder of what MindSpore would wrongly trust, or die of. It then asks for those kernels again."""
 
+import glob
 import json
 import os
 import re
@@ -7,6 +8,8 @@ import re
 from kbuild import log
 from kbuild.backends.registry import Registry
 from kbuild.engine.cache_keys import Recipes
+from kbuild.engine.engine import Engine
+from kbuild.engine.request import Request
 from kbuild.settings import Settings
 from kbuild.store import files
 from kbuild.store.folder import Folder
@@ -31,15 +34,39 @@ def inspect(path: str, settings: Settings) -> list[str]:
         }
 
     faults = survey()
+    risky = [name for name, fault in faults.items() if fault and _may_be_irreplaceable(name, folder, recipes, settings)]
+    if risky:
+        _rebuild_or_keep(risky, path, settings)
     if any(faults.values()):
         with folder.changing({}):
             faults = survey()  # another rank may have replaced them since
             for name, fault in faults.items():
-                if fault:
+                if fault and name not in risky:
                     log.info(f"{name} is to be built again: {fault}")
                     os.unlink(f"{path}/{name}.json")
                     folder.withdraw(name)
-    return [name for name, fault in faults.items() if not fault]
+    return [name for name, fault in faults.items() if not fault or name in risky]
+
+
+def _may_be_irreplaceable(name: str, folder: Folder, recipes: Recipes, settings: Settings) -> bool:
+    """Whether a stale kernel still works, and would be built by a compiler that this host may lack."""
+    record = folder.manifest.records.get(name)
+    recipe = folder.manifest.recipes.get(record.recipe) if record else None
+    if not (record and recipe and folder.intact_stamp(record) and os.path.isfile(f"{folder.path}/{name}.info")):
+        return False
+    if record.backend != "native":
+        return True
+    route = recipes.route(name, recipe["written_for"], recipe["retarget"] or settings.target == "cpu", recipe["attrs"])
+    return "native" not in route.backends and recipe["identities"].get("native") == recipes.identity("native")
+
+
+def _rebuild_or_keep(names: list[str], path: str, settings: Settings) -> None:
+    with Engine(settings) as engine:
+        report = engine.build(Request([], path, in_place=True, only=list(map(glob.escape, names))))
+    for kernel in report.failed:
+        if kernel.kept_old:
+            cause = "; ".join(f"{one.backend}: {one.reason}" for one in kernel.candidates) or kernel.error
+            log.warning(f"{kernel.name} is kept as it is, though {kernel.reason}. It cannot be built here: {cause}")
 
 
 def _staleness(record: Record, folder: Folder, recipes: Recipes, settings: Settings) -> str:

@@ -8,11 +8,12 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 
-from kbuild import log
+from kbuild import log, machine
 from kbuild.engine.engine import Engine
 from kbuild.engine.report import KernelResult
 from kbuild.engine.request import Request, Text
 from kbuild.framework import KERNEL_FOLDER, cores
+from kbuild.framework.origin import Origin
 from kbuild.framework.tally import Tally
 from kbuild.framework.wire import Order, Wire, converse
 from kbuild.settings import Settings
@@ -37,6 +38,7 @@ class Server:
         self._settings, self._tally, self._on_failure = settings, tally, on_failure
         self._current_folder_link, self._follow = f"/proc/{framework}/cwd", follow
         self._engine = Engine(settings)
+        self.origin: Origin | None = None  # for each folder to remember
 
     def serve(self, messages: int, replies: int) -> None:
         # A server is never started again, so it outlives a Ctrl-C that the program catches, as a notebook does.
@@ -93,6 +95,8 @@ class Server:
         root = attrs.get("compile_cache") or os.environ.get("MS_COMPILER_CACHE_PATH", "")
         base = os.readlink(self._current_folder_link) if self._follow else ""
         folder = os.path.realpath(os.path.join(base, root, KERNEL_FOLDER))
+        if self.origin:
+            self.origin.remember(folder)
         texts = [Text(data, _label(data, folder, number)) for number, data in enumerate(order.descriptions, 1)]
         seconds = order.seconds and order.seconds - min(order.seconds / 5, 2.0)  # the rest is for stopping the workers
 
@@ -105,7 +109,7 @@ class Server:
 
         with cores.claimed(self._settings.jobs or order.processes) as free:
             jobs = self._settings.jobs or free
-            if jobs != (self._engine.settings.jobs or len(os.sched_getaffinity(0))):
+            if jobs != (self._engine.settings.jobs or machine.usable_cores()):
                 self._engine.close()
                 self._engine = Engine(self._settings._replace(jobs=jobs))
             self._engine.build(Request(texts, folder, attrs, seconds=seconds), ended)

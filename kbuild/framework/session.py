@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
+from kbuild import machine
 from kbuild.framework.hook import kbuild_link as link
 from kbuild.framework.tally import Tally
 from kbuild.settings import Settings
@@ -40,7 +41,7 @@ class Session:
         """`options` are what `answer` finds in the session's variable. It is called in a process of its own."""
         self.tally = Tally()
         name = f"kbuild-run-{os.urandom(12).hex()}"
-        described = {**options, "folder": os.getcwd(), "command": OWN_COMMAND}
+        described = {**options, "folder": os.getcwd(), "cores": machine.usable_cores(), "command": OWN_COMMAND}
         self.variables = {link.SOCKET: name, link.SESSION: json.dumps(described)}
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind("\0" + name)

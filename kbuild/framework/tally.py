@@ -6,6 +6,7 @@ from collections import defaultdict
 from typing import Any
 
 _FUSION_OFF = "graph-kernel fusion was off, and --fuse turns it on"
+_TOO_LATE = "MindSpore's own server built the kernels, because kbuild was attached after it had started"
 _NO_GRAPH = "no graph was compiled, and fusion needs graph mode or mindspore.jit"
 _NO_MINDSPORE = "MindSpore was not imported by any Python that kept PYTHONPATH"
 
@@ -37,6 +38,8 @@ class Tally:
             f"{counts['failed']} failed in {sum(events['seconds']):.2f} s"
         )
         notes = set(events["note"])
+        if "late" in notes:
+            return f"{line}; {_TOO_LATE}"
         if "fused" in notes or (events["built"] + events["cached"] and "unfused" not in notes):
             return line
         return f"{line}; {_FUSION_OFF if 'unfused' in notes else _NO_GRAPH if notes else _NO_MINDSPORE}"

@@ -4,17 +4,20 @@ import json
 import os
 import zipfile
 import zlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from kbuild.errors import KbuildError
+from kbuild.errors import KbuildError, SettingsError
 from kbuild.store import entry as entries
 from kbuild.store import files
 from kbuild.store.cache import Cache
+from kbuild.store.outputs import check_replaceable
 
 VERSION = 1
 MAX_ENTRY_BYTES = 256 << 20
 _ABOUT = "kbuild-bundle.json"
 _ENTRIES = "entries/"
+_MOST_HEADER_BYTES = 128  # around a member's name and data; less than the smallest entry
 _UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError)
 
 
@@ -24,22 +27,33 @@ class Imported(NamedTuple):
     refused: list[tuple[str, str]]  # a member, and why
 
 
-def export(cache: Cache, path: str) -> int:
-    """Returns how many entries were written. Damaged ones are left out."""
-    staged = os.path.join(os.path.dirname(path), files.temporary_name())
+def export(cache: Cache, path: str, keys: Sequence[str] | None = None) -> int:
+    """Writes these entries, or all, and returns how many. Damaged ones are left out."""
+    check_replaceable(path, "a bundle")
+    keys = [stored.key for stored in sorted(cache.stored())] if keys is None else keys  # an import keeps their order
+    if os.path.isfile(path) and os.path.getsize(path) and not any(map(cache.read, keys)):
+        raise SettingsError(f"there is nothing to export, so {path} is not replaced; `cache import` reads a bundle")
+    is_stream = os.path.exists(path) and not os.path.isfile(path)
+    real = os.path.realpath(path)
+    staged = os.path.join(os.path.dirname(real), files.temporary_name())
     try:
-        with zipfile.ZipFile(staged, "x", zipfile.ZIP_DEFLATED, compresslevel=1) as bundle:
+        with (
+            open(path if is_stream else staged, "wb") as file,
+            zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as bundle,
+        ):
             bundle.writestr(_ABOUT, json.dumps({"version": VERSION}))
-            for stored in sorted(cache.stored()):  # so that an import keeps the order of use
-                if blob := cache.read(stored.key):
-                    bundle.writestr(_ENTRIES + stored.key, blob)
-            count = len(bundle.infolist()) - 1
-        os.rename(staged, path)
+            for key in keys:
+                if blob := cache.read(key):
+                    bundle.writestr(_ENTRIES + key, blob)
+        if not is_stream:
+            os.rename(staged, real)
     except OSError as error:
+        if error.filename not in (None, path, staged):
+            raise
         raise KbuildError(f"{path} cannot be written: {error.strerror}") from None
     finally:
         files.remove(staged)
-    return count
+    return len(bundle.infolist()) - 1
 
 
 def import_into(cache: Cache, path: str) -> Imported:
@@ -78,8 +92,20 @@ def _opened(path: str) -> zipfile.ZipFile:
         bundle = zipfile.ZipFile(path)
         version = json.loads(_read(bundle, bundle.getinfo(_ABOUT)))["version"]
     except (*_UNREADABLE, KeyError, TypeError) as error:
-        cause = getattr(error, "strerror", None) or "is not a bundle from `kbuild cache export`, or is cut short"
+        cause = (
+            getattr(error, "strerror", None) or "is not a bundle from `kbuild cache export`, or is damaged or cut short"
+        )
         raise KbuildError(f"{path}: {cause}") from None
     if version != VERSION:
         raise KbuildError(f"{path}: is a bundle of version {version!r}, and needs a later kbuild")
+    if _has_unlisted_members(bundle):
+        raise KbuildError(f"{path}: is damaged: its list of contents lacks some of its entries")
     return bundle
+
+
+def _has_unlisted_members(bundle: zipfile.ZipFile) -> bool:
+    """A zip's list of contents has no checksum. Each member that it names must end about where the next begins."""
+    members = sorted(bundle.infolist(), key=lambda member: member.header_offset)
+    ends = [0, *(member.header_offset + len(member.filename) + member.compress_size for member in members)]
+    starts = [*(member.header_offset for member in members), bundle.start_dir]
+    return any(start - end > _MOST_HEADER_BYTES for start, end in zip(starts, ends))

@@ -1,4 +1,4 @@
-"""The local cache: a file for each key. No fault in it is ever more than a miss."""
+"""The local cache: a file for each key. To a build, no fault in it is more than a miss."""
 
 import contextlib
 import errno
@@ -57,10 +57,10 @@ class Cache:
         return entry
 
     def read(self, key: str) -> bytes | None:
-        """The entry's bytes if they are sound. This does not count as a use."""
+        """The entry's bytes if they are there and sound. This does not count as a use. Raises `OSError`."""
         try:
             blob = files.read(self._path(key))
-        except OSError:
+        except (FileNotFoundError, IsADirectoryError):
             return None
         return blob if entries.decode(key, blob) else None
 
@@ -158,7 +158,8 @@ class Cache:
             totals = self.totals()
             # Counters that were lost know nothing of the entries from before.
             if totals["bytes"] > self.limit or not totals["measured"]:
-                self.collect(self.limit, slack=0.1)
+                with contextlib.suppress(OSError):
+                    self.collect(self.limit, slack=0.1)
 
     def totals(self) -> Counter[str]:
         """Hits, misses by reason, and about how many bytes are stored."""
@@ -194,8 +195,9 @@ class Cache:
         return evicted
 
     def _scan(self) -> Iterator[tuple[os.DirEntry[str], os.stat_result]]:
+        """Raises `OSError`, so that a cache that cannot be read is not taken for an empty one."""
         for shard in ("", *"0123456789abcdef"):
-            with contextlib.suppress(OSError), os.scandir(f"{self._root}/{shard}") as listing:
+            with contextlib.suppress(FileNotFoundError), os.scandir(f"{self._root}/{shard}") as listing:
                 for found in listing:
-                    with contextlib.suppress(OSError):
+                    with contextlib.suppress(FileNotFoundError):
                         yield found, found.stat(follow_symlinks=False)

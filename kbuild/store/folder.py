@@ -10,8 +10,13 @@ from typing import Any
 from kbuild import log
 from kbuild.store import files
 from kbuild.store.manifest import Manifest, Record
+from kbuild.store.outputs import foreign_file
 
 OWN_FOLDER = ".kbuild"
+
+
+class ForeignFileError(Exception):
+    """A file of the user's has a name that a kernel needs."""
 
 
 def has_manifest(folder: str) -> bool:
@@ -84,12 +89,16 @@ class Folder:
                     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def publish(self, record: Record, contents: Mapping[str, bytes]) -> None:
-        """Raises `OSError`. If that is for lack of room, the old kernel is still whole."""
+        """Raises `ForeignFileError` and `OSError`. If that is for lack of room, the old kernel is still whole."""
         stem = f"{self.path}/{record.name}"
         old = self.manifest.records.get(record.name)
         leftovers = [suffix for suffix in (old.suffixes.split("/") if old else ()) if suffix not in contents]
         present = os.access(f"{stem}.json", os.F_OK)
         if not (present and self.holds(record.name, contents)):
+            if not (old and self.intact_stamp(old)) and (path := foreign_file(stem, contents, old is not None)):
+                raise ForeignFileError(
+                    f"{path} is not a kernel's file, so it is not replaced; build into another folder"
+                )
             self._replace(stem, contents, [".json", *contents] if present else [])
         for suffix in leftovers:
             files.remove(stem + suffix)

@@ -13,6 +13,7 @@ from kbuild.store.shared import Place
 
 AT_ONCE = 64  # requests
 _FOLDER_THREADS = 16
+_THROTTLING = ("SlowDown", "ServiceUnavailable", "TooManyRequests", "RequestLimitExceeded", "Throttling", "429", "503")
 _ADVICE = {
     "NoCredentialsError": "there are no AWS credentials; set them, or give --remote-anonymous",
     "EndpointConnectionError": "its server cannot be reached",
@@ -39,6 +40,10 @@ def explain(error: BaseException) -> str:
     if type(error).__module__ == "builtins" and isinstance(error, OSError) and error.errno:
         return os.strerror(error.errno)
     return _ADVICE.get(type(error).__name__, type(error).__name__)
+
+
+def is_throttling(error: BaseException) -> bool:
+    return _s3_code(error) in _THROTTLING
 
 
 def _s3_code(error: BaseException) -> str:

@@ -80,7 +80,7 @@ class SharedStore:
         if self._child and self._has_written:
             self._exchange(("flush",), wait=True)
         self._has_written = False
-        if self._has_warned or not self._trouble:
+        if not self._trouble or self._has_warned:
             return []
         self._has_warned = True
         return [f"the shared cache {self._place} {self._trouble}"]

@@ -1,12 +1,16 @@
 """The shared cache's child process: many requests at a time, and a limit on how long a build waits for them."""
 
 import asyncio
+import contextlib
+import functools
+import random
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import TypeVar
 
 from kbuild import child_process
-from kbuild.store.remotes import AT_ONCE, Remote, explain, open_remote
+from kbuild.store.remotes import AT_ONCE, Remote, explain, is_throttling, open_remote
 from kbuild.store.shared import Place, Reply
 
 _TICK = 0.05
@@ -16,6 +20,10 @@ _WRITE_SECONDS = 0.6
 _HIT_SECONDS = 1.2
 _FAILURES_IN_A_ROW = 64
 _BACKLOG_BYTES = 256 << 20
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 0.5
+_THROTTLED_PATIENCE = 1.0
+
+Answer = TypeVar("Answer")
 
 
 def main() -> None:
@@ -39,7 +47,8 @@ class _Transfers:
     def __init__(self, place: Place, remote: Remote, caller: child_process.Stream) -> None:
         self._place, self._remote, self._caller = place, remote, caller
         self._patience = place.patience
-        self._trouble = ""
+        self._trouble = self._throttle = ""
+        self._prober = asyncio.Lock()
         self._failed_reads = self._failed_writes = 0  # in a row
         self._backlog: deque[tuple[str, bytes]] = deque()
         self._backlog_bytes = 0
@@ -64,9 +73,40 @@ class _Transfers:
             left, width = iter(keys), min(len(keys), AT_ONCE)
             work = {asyncio.create_task(self._read(left, found, 1 / width)) for _ in range(width)}
         in_time = await self._wait_for(work)
-        if not in_time:
+        is_lost = self._failed_reads >= _FAILURES_IN_A_ROW
+        if not in_time and self._throttle:  # it will pass, so the writes go on and the next batch asks again
+            self._note(f"asked for fewer requests ({self._throttle}) for longer than --remote-timeout allows")
+            self._patience = min(self._place.patience, _THROTTLED_PATIENCE)
+            for reader in work if keys is not None else ():
+                reader.cancel()
+        elif not in_time:
             self._note("is too slow or does not answer; --remote-timeout allows more")
-        self._caller.send(Reply(found, self._trouble, not in_time or self._failed_reads >= _FAILURES_IN_A_ROW))
+            is_lost = True
+        if keys is None:
+            self._failed_writes = 0  # the next batch tries again
+        self._caller.send(Reply(found, self._trouble, is_lost))
+
+    async def _with_backoff(self, request: Callable[[], Awaitable[Answer]]) -> Answer:
+        """While the store throttles, one request tries it at growing intervals, and the others wait for that one."""
+        pause = _FIRST_PAUSE
+        async with contextlib.AsyncExitStack() as held:
+            while True:
+                try:
+                    answer = await request()
+                except Exception as error:
+                    if not is_throttling(error):
+                        raise
+                    self._throttle = explain(error)
+                else:
+                    self._throttle = ""
+                    return answer
+                if pause == _FIRST_PAUSE and self._prober.locked():
+                    async with self._prober:
+                        continue
+                if pause == _FIRST_PAUSE:
+                    await held.enter_async_context(self._prober)
+                await asyncio.sleep(pause * random.uniform(0.5, 1))
+                pause = min(2 * pause, _LONGEST_PAUSE)
 
     async def _wait_for(self, work: set[asyncio.Task[None]]) -> bool:
         """Time that this process spends working, or waiting for a core, is not held against the store."""
@@ -80,7 +120,7 @@ class _Transfers:
     async def _read(self, keys: Iterator[str], found: dict[str, bytes], share: float) -> None:
         while self._failed_reads < _FAILURES_IN_A_ROW and (key := next(keys, None)):
             try:
-                blob = await self._remote.read(key)
+                blob = await self._with_backoff(functools.partial(self._remote.read, key))
             except Exception as error:
                 self._failed_reads += 1
                 self._note(f"could not be read: {explain(error)}")
@@ -95,7 +135,7 @@ class _Transfers:
             key, blob = self._backlog.popleft()
             self._backlog_bytes -= len(blob)
             try:
-                await self._remote.write(key, blob)
+                await self._with_backoff(functools.partial(self._remote.write, key, blob))
             except Exception as error:
                 self._failed_writes += 1
                 self._note(f"could not be written: {explain(error)}")

@@ -151,7 +151,8 @@ OPTIMIZERS = [
 TRAPS = _calls("""
     ops.maximum(ops.round(x), ops.round(y)) | ops.minimum(ops.round(x), ops.round(y)) | ops.log(ops.Softplus()(x * 8))
     ops.SoftmaxCrossEntropyWithLogits()(x * 200, ops.softmax(y))[0] | x + -x
-    ops.log(ops.exp(x.abs() * 60)) | ops.exp(x.abs() + 90) * ops.exp(x * 0 - 80) | ops.sqrt(x) * ops.sqrt(y) | ops.logical_not(x > y).astype(x.dtype) * x
+    ops.log(ops.exp(x.abs() * 60)) | ops.exp(x.abs() + 90) * ops.exp(x * 0 - 80)
+    ops.sqrt(x) * ops.sqrt(y) | ops.logical_not(x > y).astype(x.dtype) * x
     ops.binary_cross_entropy_with_logits(x * 20, m.astype(x.dtype), reduction="none") | x / z / z
     ops.LayerNorm(1, 1, 0.1)(x * 0.01, y[0], y[1])[0] | ops.gather(x, ops.tile(i, (21, 1)), 1, 1) * 2
     ops.gather_elements(x, 1, ops.tile(i, (21, 1))) * 2 | ops.unstack(x * y, 1)[3] + 1

@@ -3,11 +3,15 @@
 import hashlib
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+import kbuild
 from kbuild.backends.base import CompileError, Job, OptionError
 from kbuild.backends.native import NativeBackend
 from kbuild.compiler.cpu import target
@@ -141,3 +145,43 @@ def test_wrong_options(options, message):
 def test_options_are_in_the_identity():
     choices = ({}, {"cpu": "x86-64-v2"}, {"cpu": "x86-64-v3"}, {"schedules": {"*": "plain"}})
     assert len({str(NativeBackend("native", options).identity()) for options in choices}) == len(choices)
+
+
+def built_for(cpu, arch):
+    sketch = Sketch(target_info={"arch": arch})
+    x = sketch.input([50, 70], "int64")
+    dumps = {}
+    job = Job(sketch.parse(sketch.op("Mul", x, x)), dump=dumps.__setitem__)
+    return json.loads(NativeBackend("native", {"cpu": cpu}).compile(job).files[".json"]), dumps["4-kernel.s"].decode()
+
+
+@pytest.mark.parametrize("cpu", ["armv8-a", "neoverse-v1", "neoverse-v2"])
+def test_an_arm_cpu_gives_neon_kernels_whatever_the_description_names(cpu):
+    facts, assembly = built_for(cpu, "x86_64")
+    assert facts["target"]["arch"] == "aarch64" and not re.search(r"\bz\d+\.[bhsd]", assembly)
+
+
+def test_a_host_below_the_least_level_is_told_so():
+    backend, sketch = NativeBackend("native", {}), Sketch()
+    backend.build_for(("old", target.Target("x86_64", "core2", ("sse2", "ssse3"))))
+    assert "x86-64-v2" in backend.refusal(Job(sketch.parse(sketch.op("Floor", sketch.input([4])))))
+
+
+def test_the_key_covers_every_file_that_a_compile_loads(tmp_path):
+    copy = shutil.copytree(Path(kbuild.__file__).parent, tmp_path / "kbuild", ignore=shutil.ignore_patterns("*.pyc"))
+    program = """
+import pathlib, sys
+from kbuild.backends import native
+before = set(sys.modules)
+import kbuild.compiler.pipeline, kbuild.compiler.dynamic
+paths = [native.__file__, *(sys.modules[name].__file__ for name in sys.modules.keys() - before if "kbuild" in name)]
+paths += map(str, pathlib.Path("kbuild/description").rglob("*.py"))
+digests = set()
+for path in paths:
+    with open(path, "a") as file:
+        file.write("# changed\\n")
+    native._source_digest.cache_clear()
+    digests.add(native.NativeBackend("native", {}).identity()["compiler"])
+assert len(digests) == len(paths) > 50 and all(path.startswith(("kbuild", sys.argv[1])) for path in paths)
+"""
+    subprocess.run([sys.executable, "-c", program, copy], cwd=tmp_path, check=True)

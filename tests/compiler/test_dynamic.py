@@ -1,6 +1,9 @@
 """One kernel serves every size."""
 
 import json
+import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -142,7 +145,7 @@ def turned_over_and_over(steps):
 @pytest.mark.parametrize("shape", [(3, 5), (70, 33)])
 def test_a_long_graph_is_cut_into_functions(shape):
     description, x = turned_over_and_over(40), np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
-    functions = write_dynamic(description.graph, HOST).split("define ")[1:]
+    functions = write_dynamic("k", description.graph, HOST).split("define ")[1:]
     assert len(functions) > 3 and max(function.count("\n") for function in functions) < 2000
     graph = parse(specialise(description, {"input_0.0": shape[0], "input_0.1": shape[1]})).graph
     with kernel_of(description) as kernel:
@@ -150,7 +153,7 @@ def test_a_long_graph_is_cut_into_functions(shape):
 
 
 def test_the_workspace_does_not_grow_with_the_graph():
-    ir = write_dynamic(turned_over_and_over(200).graph, HOST)
+    ir = write_dynamic("k", turned_over_and_over(200).graph, HOST)
     assert 0 < ir.count(f", -{ALIGNMENT}\n") <= 8  # each room's size is rounded up once
 
 
@@ -162,3 +165,39 @@ def test_complex_numbers(shape):
     turned = sketch.op("Transpose", product, shape=shape[::-1], perm=[1, 0])
     description = sketch.parse(turned, sketch.op("Abs", product, dtype="float32"), x)
     assert verify(description, NATIVE.compile(Job(description)).files).status == "verified"
+
+
+def masked(s):
+    return s.op("Mul", s.input([-1, -1]), s.input([-1, 64]))
+
+
+def regrouped(s):
+    return s.op("Reshape", s.op("Neg", s.input([-1, -1])), shape=[-1, 5])
+
+
+def assigned(s):
+    return s.op("Assign", s.input([-1]), s.op("Neg", s.input([-1])), shape=[1])
+
+
+@pytest.mark.parametrize(
+    ("build", "shapes", "shown"),
+    [
+        (masked, [(4, 64), (2, 64), (4, 64)], "[4, 64] [2, 64]"),
+        (masked, [(4, 1234), (4, 64), (4, 64)], "[4, 1234] [4, 64]"),
+        (masked, [(4, 64), (4, 64), (3, 64)], "[4, 64] [4, 64]"),
+        (regrouped, [(3, 4), (2, 5)], "[3, 4]"),
+        (assigned, [(0,), (9,), (1,)], "[0] [9]"),
+    ],
+)
+def test_sizes_that_do_not_fit_end_the_program_with_a_message(build, shapes, shown):
+    sketch = Sketch('a "kernel" %s')
+    description = sketch.parse(build(sketch))
+    program = (
+        "import pickle, sys, numpy; from kbuild.runtime.loader import Kernel; "
+        "library, name, shapes = pickle.load(sys.stdin.buffer); arrays = [numpy.ones(x, 'f') for x in shapes]; "
+        "Kernel(library, name, dynamic=True).bind(0, arrays)()"
+    )
+    job = pickle.dumps((NATIVE.compile(Job(description)).files[".so"], description.name, shapes))
+    done = subprocess.run([sys.executable, "-c", program], input=job, capture_output=True)
+    message = f"kbuild: error: the kernel {description.name} was given sizes that do not fit one another: {shown}\n"
+    assert (done.returncode, done.stderr.decode()) == (1, message)

@@ -235,3 +235,29 @@ def test_a_float16_function_that_takes_its_sign_from_a_float64(name, function):
     sketch = Sketch()
     description = sketch.parse(sketch.op(name, sketch.op("Cast", sketch.input([1], "float64"), dtype="float16")))
     np.testing.assert_array_equal(results_of(description, np.array([-0.5])).outputs[0], np.float16(function(-0.5)))
+
+
+@pytest.mark.parametrize(
+    "name", ["RealDiv", "FloorDiv", "Mod", "FloorMod", "Pow", "Maximum", "Minimum", "Mul", "Atan2"]
+)
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_constant_behaves_as_the_same_input_would(name, side):
+    edges = np.float32([np.nan, np.inf, -np.inf, 0.0, -0.0, 1, -1, 0.5, -0.5, 2, 3, -2.5])
+    sketch = Sketch()
+    x, given = sketch.input([len(edges)]), sketch.input([len(edges), 1])
+
+    def applied(other, shape):
+        return sketch.op(name, *[x, other][:: 1 - 2 * side], shape=shape)
+
+    of_constants = [applied(sketch.constant(float(value)), x["shape"]) for value in edges]
+    description = sketch.parse(applied(given, [len(edges)] * 2), *of_constants)
+    of_inputs, *rows = results_of(description, edges, edges[:, None]).outputs
+    np.testing.assert_allclose(np.stack(rows), of_inputs, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("before", "is_set", "after"), [(0, False, 0), (1, False, 1), (0, True, 1), (1, True, 1)])
+def test_elem_any_sets_a_flag_and_never_clears_it(before, is_set, after):
+    sketch = Sketch()
+    flag, found = sketch.input([1]), sketch.op("ElemAny", sketch.input([50], "bool"), shape=[1], dtype="float32")
+    description = sketch.parse(sketch.op("Assign", flag, found))
+    assert results_of(description, np.float32([before]), np.arange(50) * is_set == 7).written[0] == after

@@ -112,6 +112,10 @@ def _elementwise():
         case(single(name, X, ROW), function(X, ROW))
         case(single(name, M, N), function(M, N))
     case(single("Div", M, N), (M / N).astype(np.float32))
+    case(single("DivMod", X, ROW), X / ROW)
+    for mode, function in enumerate((np.trunc, np.floor), 1):
+        case(single("DivMod", X, ROW, mode), function(X / ROW), on_cpu=False)
+        case(single("DivMod", M, N, mode), function(M / N).astype(np.int32), on_cpu=False)
     case(single("Atan2", X, Y), np.arctan2(X, Y))
     case(single("Pow", POSITIVE, X), POSITIVE**X)
     case(single("Pow", X, 2.0), X**2)

@@ -3,6 +3,7 @@
 import importlib
 import json
 
+import jsonschema
 import pytest
 
 from kbuild.description import MAX_BYTES, DescriptionError, parse
@@ -151,3 +152,18 @@ def test_a_chain_of_10_000_ops_in_reverse_order_is_read():
         x = s.op("Neg", x)
     s.ops.reverse()
     assert len(s.parse(x).graph.ops) == 10_000
+
+
+def test_the_schema_looks_only_at_the_op_that_is_at_fault(monkeypatch):
+    sketch = Sketch()
+    x = sketch.input([2])
+    for _ in range(2000):
+        x = sketch.op("Neg", x)
+    document = sketch.document(x)
+    document["op_desc"][-1]["output_desc"][0]["shape"] = [1] * 33
+    keywords, seen = jsonschema.Draft202012Validator.VALIDATORS, []
+    follow = keywords["$ref"]
+    monkeypatch.setitem(keywords, "$ref", lambda *arguments: seen.append(1) or follow(*arguments))
+    with pytest.raises(DescriptionError, match=r"op_desc\[1999\].*33 dimensions; the limit is a rank of 32"):
+        parse(json.dumps(document).encode())
+    assert len(seen) < 10

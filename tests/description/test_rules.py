@@ -9,6 +9,7 @@ import pytest
 
 from kbuild.description import parse
 from kbuild.description.rules import RULES
+from kbuild.reference import evaluate
 from tests.description.cases import CASES, convolve, floats
 from tests.support.describe import Sketch
 from tests.support.single_ops import by_kbuild, single
@@ -118,3 +119,12 @@ def test_the_manual_lists_every_op_and_its_example_is_sound():
     manual = (Path(__file__).parents[2] / "docs/descriptions.md").read_text()
     assert set(RULES) <= set(re.findall(r"`(\w+)`", manual))
     assert parse(manual.split("```json")[1].split("```")[0].encode()).graph
+
+
+@pytest.mark.parametrize(("process", "mode", "row"), [("cpu", "same", 9), ("cpu", 1, 9), ("cuda", "same", 4)])
+def test_same_padding_follows_the_sizes_on_the_cpu_and_the_list_elsewhere(process, mode, row):
+    s = Sketch(process=process)
+    attrs = {"pad_mode": mode, "pad_list": [1, 1, 1, 1], "stride": [1, 1, 2, 2]}
+    graph = s.parse(s.op("Conv2D", s.input([1, 1, 8, 8]), s.input([1, 1, 3, 3]), shape=[1, 1, 4, 4], **attrs)).graph
+    (result,) = evaluate(graph, [np.ones(x.shape, "f") for x in graph.inputs]).outputs
+    assert result[0, 0, 0].tolist() == {9: [9, 9, 9, 6], 4: [4, 6, 6, 6]}[row]

@@ -6,6 +6,8 @@ import sys
 import numpy
 import pytest
 
+from tests.support.building import assert_whole
+
 COMPILER = """
 import hashlib, json, pathlib, sys
 
@@ -52,3 +54,20 @@ def test_an_input_that_does_not_exist_gets_one_warning(project):
     project.describe("a")
     done = project.run("build", "src", "--backend=mycc")
     assert done.returncode == 0 and done.stderr.count("warning") == 1 and "tilings/*.json" in done.stderr
+
+
+def test_remembered_hashes_have_the_caches_permissions(project):
+    configure(project, numpy._core._multiarray_umath.__file__)
+    project.describe("k")
+    project.cache.mkdir()
+    project.cache.chmod(0o2770)
+    project.build(backends="mycc", umask=0o077)
+    modes = {path.stat().st_mode & 0o2777 for path in project.cache.glob("file-hashes/*")}
+    assert modes == {0o660} and (project.cache / "file-hashes").stat().st_mode & 0o2777 == 0o2770
+
+
+def test_a_missing_hash_is_filled_in_and_a_missing_name_is_warned_of(project):
+    project.describe("k", one={"files": {".json": "{}"}})
+    done = project.run("build", "src", "-o", "out", "--backend=one")
+    assert done.returncode == 0 and "no kernelName" in done.stderr
+    assert_whole(project.out)

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from kbuild.engine.local.process_tree import free_memory
+from kbuild.engine.local.pool import default_budget
 from tests.support.building import statuses, wait_for
 
 # A child, a daemon in a session of its own whose parent has gone, and a shell that ignores polite signals.
@@ -149,20 +149,27 @@ def test_jobs_default_to_the_cores_that_may_be_used(project):
     assert len(set((project.root / "pids").read_text().split())) == 1
 
 
-@pytest.mark.parametrize(
-    ("line", "mount", "names"),
-    [
-        ("0::/pod/job", "", ("memory.max", "memory.current", "inactive_file")),
-        ("4:memory:/pod/job", "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")),
-    ],
-)
-def test_the_default_budget_is_the_tightest_cgroups(tmp_path, line, mount, names):
-    (tmp_path / "proc/self").mkdir(parents=True)
-    (tmp_path / "proc/self/cgroup").write_text(f"{line}\n")
-    for path, limit in (("pod", "1000"), ("pod/job", "max")):
-        group = tmp_path / "sys/fs/cgroup" / mount / path
-        group.mkdir(parents=True)
-        (group / names[0]).write_text(limit)
-        (group / names[1]).write_text("700")
-        (group / "memory.stat").write_text(f"{names[2]} 50\n")
-    assert free_memory(str(tmp_path)) == 350
+def test_a_job_that_takes_memory_as_fast_as_it_can_is_ended(project):
+    project.describe("greedy", one={"megabytes": 6000, "sleep": 60})
+    kernel = project.build("--memory=300M")["greedy"]
+    assert "over the memory budget" in kernel["error"] and kernel["candidates"][0]["memory"] < 3000 << 20
+
+
+@pytest.mark.parametrize("free", [600 << 20, 4 << 30, 1 << 40])
+def test_the_default_budget_leaves_a_reserve(free):
+    assert free / 2 <= default_budget(free) <= 0.85 * free
+
+
+def test_the_scratch_folder_of_another_host_is_left_alone(project):
+    (project.tmp / "kbuild-scratch-0therh0s-abc/1").mkdir(parents=True)
+    project.describe("k")
+    project.build()
+    assert [path.name for path in project.tmp.iterdir()] == ["kbuild-scratch-0therh0s-abc"]
+
+
+def test_a_description_that_does_not_fit_in_memory_fails_alone(project):
+    project.describe("good")
+    (project.src / "huge.info").write_text('{"op": "huge", "unknown": [' + "[]," * 20_000_000 + "[]]}")
+    limited = ("sh", "-c", 'ulimit -v 400000; exec "$@"', "sh")
+    kernels = project.build(launcher=limited)
+    assert statuses(kernels) == {"good": "built", "huge": "failed"} and "memory" in kernels["huge"]["error"]

@@ -79,6 +79,24 @@ def cannot_be_fused():
     )
 
 
+class Masked(nn.Cell):
+    def construct(self, x, mask):
+        return ((x * 2 + 1) * mask).sum(1)
+
+
+def short_mask():
+    net, unknown = Masked(), ms.Tensor(shape=[None, None], dtype=ms.float32)
+    net.set_inputs(unknown, unknown)
+    return net(ops.ones((4, 64)), ops.ones((2, 64))).asnumpy().tolist()
+
+
+def with_jit_config():
+    net = Small()
+    net.set_jit_config(ms.JitConfig(jit_level="O0"))
+    net.jit_config_dict["graph_kernel_flags"] = "--disable_cluster_ops=Exp --disable_cluster_ops=Mul"
+    net(ms.Tensor(X))
+
+
 def uses_pool():
     small(np.tile(X, (300, 100)))
     return bool(ctypes.c_void_p.in_dll(ctypes.CDLL(None), "kbuild_runtime_1").value)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.building import KBUILD, wait_for
+from tests.support.building import KBUILD, statuses, wait_for
 from tests.support.running import PROGRAMS, ROOT, TRAIN, backends, counts, run
 
 FAILING = '[backends.broken]\ntargets = ["cpu"]\ncommand = ["false", "{info}"]\n[kernels]\n"Fused_Exp_*" = "broken"'
@@ -130,3 +131,40 @@ def test_the_quick_sweep(mindspore_python):
     assert done.returncode == 0, done.stdout + done.stderr
     tally = json.loads(done.stdout.splitlines()[-1])
     assert tally["agrees"] > 200 and tally["kernels"] > 100
+
+
+def test_a_custom_kernel_outlives_its_compiler_and_its_folder_can_be_rebuilt(project, mindspore_python):
+    command = ("--", mindspore_python, TRAIN, "custom")
+    (first,), _, _ = run(project, *command)
+    assert statuses(project.kernels("rebuild", "akg_kernel_meta", "--force")).popitem()[1] == "built"
+    (project.root / "bin").mkdir()
+    (project.root / "bin/nvcc").symlink_to("/bin/true")
+    project.env["PATH"] = f"{project.root}/bin:{project.env['PATH']}"
+    assert run(project, *command)[1]["already in place"] == 1
+    project.env["PATH"] = f"{project.root}/bin"
+    (again,), _, err = run(project, *command)
+    assert again["losses"] == first["losses"] and "is kept as it is" in err and "g++ is not on PATH" in err
+
+
+def test_sizes_that_do_not_broadcast_fail_by_name(project, any_mindspore_python):
+    project.env["MS_DEV_GRAPH_KERNEL_FLAGS"] = "--enable_dynamic_shape_fusion"
+    done = project.run("run", "--fuse", "--", any_mindspore_python, PROGRAMS, "short_mask")
+    assert (done.returncode, done.stdout) == (1, "") and re.search(r"kernel Fused_\w+ .*\[2, 64\]", done.stderr)
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_notebooks_cell_may_run_twice_and_warns_if_it_is_too_late(project, mindspore_python, is_late):
+    cell = f"exec(__import__('subprocess').check_output({[*KBUILD, 'run', '--attach', '--fuse']!r}))"
+    load = f"import runpy; programs = runpy.run_path({str(PROGRAMS)!r}); programs['ms'].set_context(mode=0)"
+    early = "programs['fuse'](); programs['small']()" if is_late else "pass"
+    program = f"{load}; {early}; {cell}; {cell}; programs['small'](programs['X'][:2])"
+    done = subprocess.run([mindspore_python, "-c", program], cwd=project.root, env=project.env, capture_output=True)
+    last = done.stderr.decode().splitlines()[-1]
+    assert done.returncode == 0 and (b"needs a restart" in done.stderr) == ("own server built" in last) == is_late
+    assert bool(counts(last)["built"]) != is_late
+
+
+def test_flags_in_a_jit_config_are_seen(project, mindspore_python):
+    run(project, "--fuse", "--", mindspore_python, PROGRAMS, "with_jit_config")
+    names = " ".join(path.name for path in project.root.glob("akg_kernel_meta/*.so"))
+    assert "Mul" in names and "Exp" not in names

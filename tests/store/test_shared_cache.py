@@ -153,17 +153,22 @@ def test_a_store_that_stops_mid_build_costs_one_warning(project, seaweed, bucket
 
 
 @contextlib.contextmanager
-def faulty_server(delay, status, code):
+def faulty_server(delay, status, code, recovers_after=None):
     """Gives its address and the requests that it has had. Its errors repeat the request's credentials."""
-    requests = []
+    requests, started = [], []
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             requests.append(self.path)
             time.sleep(delay)
             body = f"<Error><Code>{code}</Code><Message>{self.headers['Authorization']}</Message></Error>".encode()
+            answer, started[:] = status, started or [time.monotonic()]
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            if recovers_after and time.monotonic() > started[0] + recovers_after:
+                answer, body = (200, b"") if self.command == "PUT" else (404, b"<Error><Code>NoSuchKey</Code></Error>")
+                requests.append(f"{self.command} done {self.path}")
             with contextlib.suppress(OSError):
-                self.send_response(status)
+                self.send_response(answer)
                 self.send_header("Content-Length", str(len(body)))
                 self.end_headers()
                 self.wfile.write(body)
@@ -191,10 +196,29 @@ def faulty_server(delay, status, code):
 def test_a_slow_or_faulty_store_is_soon_left_alone(project, extra, delay, status, code, cause):
     describe(project, 400)
     with faulty_server(delay, status, code) as (address, requests):
-        flags = ["--log-level=debug", "--remote-timeout=1" if delay else PATIENT]
+        flags = ["--log-level=debug", "--remote-timeout=1" if status != 403 else PATIENT]
         result, (warning,) = on_a_new_machine(project, "s3://private/k", *flags, AWS_ENDPOINT_URL=address)
     assert result == {"built"} and cause in warning
     assert 0 < len(requests) < 400
+
+
+@pytest.mark.parametrize("patience", [60, 0.5])
+def test_a_store_that_throttles_for_a_while_is_used_again(extra, project, patience):
+    script = f"""
+from kbuild.settings import Settings
+from kbuild.store.shared import connect
+store = connect(Settings(remote_cache="s3://private/k", remote_timeout={patience}), None)
+for batch in range(12):
+    keys = [f"{{batch:032}}{{number:032}}" for number in range(10)]
+    store.fetch(keys)
+    for key in keys:
+        store.store(key, b"entry")
+    print(*store.flush(), end="")
+"""
+    with faulty_server(0, 503, "SlowDown", recovers_after=3) as (address, requests):
+        out = subprocess.check_output([sys.executable, "-c", script], env=project.env | {"AWS_ENDPOINT_URL": address})
+    assert len({line for line in requests if line.startswith("PUT done")}) == 120
+    assert any(line.startswith("GET done") for line in requests) and (b"SlowDown" in out) == (patience < 3)
 
 
 def test_a_server_warns_once_and_does_not_ask_a_lost_store_for_each_batch(extra, project):

@@ -8,10 +8,11 @@ _SYSTEM_CALL = {
     "aarch64": bytes.fromhex("e80306aa 010000d4 c0035fd6"),  # mov x8, x6; svc 0; ret
 }
 _NUMBERS = {
-    "x86_64": {"mmap": 9, "munmap": 11, "madvise": 28, "sched_yield": 24},
-    "aarch64": {"mmap": 222, "munmap": 215, "madvise": 233, "sched_yield": 124},
+    "x86_64": {"mmap": 9, "munmap": 11, "madvise": 28, "sched_yield": 24, "write": 1, "exit_group": 231},
+    "aarch64": {"mmap": 222, "munmap": 215, "madvise": 233, "sched_yield": 124, "write": 64, "exit_group": 94},
 }
 _READ_WRITE, _PRIVATE_ANONYMOUS, _HUGE_PAGES = 3, 0x22, 14
+_MOST_DIGITS = 20
 
 
 def _system_call(code: Code, name: str, *arguments: Value | int) -> Value:
@@ -36,6 +37,28 @@ def prefer_huge_pages(pointer: Value, size: Value) -> None:
 
 def yield_core(code: Code) -> None:
     _system_call(code, "sched_yield")
+
+
+def fail(code: Code, *parts: str | Value) -> None:
+    """Writes text and whole numbers to standard error, and ends the process with code 1."""
+    for part in parts:
+        if isinstance(part, Value):
+            _write_number(part)
+        else:
+            _system_call(code, "write", 2, code.table(list(part.encode()), "i8"), len(part.encode()))
+    _system_call(code, "exit_group", 1)
+
+
+def _write_number(number: Value) -> None:
+    code, digits = number.code, number.code.stack(f"[{_MOST_DIGITS} x i8]")
+
+    def last_digit(carried: list[Value]) -> tuple[list[Value], Value]:
+        rest, place = carried[0].binary("udiv", 10), carried[1] - 1
+        code.store(code.offset(digits, place, "i8"), (carried[0] - rest * 10 + ord("0")).convert("trunc", "i8"))
+        return [rest, place], rest > 0
+
+    _, first = code.repeat([number, number.like(_MOST_DIGITS)], last_digit)
+    _system_call(code, "write", 2, code.offset(digits, first, "i8"), _MOST_DIGITS - first)
 
 
 def stop_if_null(pointer: Value) -> None:

@@ -45,10 +45,11 @@ _X86 = {
     "sapphirerapids emeraldrapids graniterapids znver4 znver5",
 }
 _ARM = "cortex-a53 cortex-a55 cortex-a72 cortex-a76 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 tsv110 ampere1"
+_NO_SVE = "-sve,-sve2"  # vectors are NEON's, and some hosts of these models have SVE turned off
 
 NAMED = {
     **{cpu: Target("x86_64", cpu, features) for features, names in _X86.items() for cpu in names.split()},
-    **{cpu: Target("aarch64", cpu, ("neon",)) for cpu in _ARM.split()},
+    **{cpu: Target("aarch64", cpu, ("neon",), _NO_SVE) for cpu in _ARM.split()},
     "armv8-a": Target("aarch64", "generic", ("neon",)),
 }
 # For a description that names another architecture than the host's. MindSpore itself assumes AVX2 on x86.
@@ -61,7 +62,10 @@ def host() -> Target:
 
     found = llvm.get_host_cpu_features()
     features = tuple(sorted(name for name, present in found.items() if present))
-    return Target(HOST_ARCH, llvm.get_host_cpu_name(), features, found.flatten())
+    if HOST_ARCH == "aarch64":
+        features = tuple(name for name in features if not name.startswith(("sve", "sme")))
+    overrides = found.flatten() + f",{_NO_SVE}" * (HOST_ARCH == "aarch64")
+    return Target(HOST_ARCH, llvm.get_host_cpu_name(), features, overrides.lstrip(","))
 
 
 def host_fingerprint() -> str:

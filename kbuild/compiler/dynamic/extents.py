@@ -14,20 +14,49 @@ class Extents:
     """Extents that must be equal are the same object, so tensors of equal shapes can share loops."""
 
     def __init__(self, code: Code, graph: Graph, sizes: Value) -> None:
-        self._code = code
+        self._code, self._graph, self._sizes = code, graph, sizes
         self._shapes: dict[int, Shape] = {}
         self._broadcast_from: dict[Value, frozenset[Value]] = {}
         self._broadcasts: dict[frozenset[Value], Value] = {}
         for position, tensor in enumerate(graph.inputs):
             if UNKNOWN in tensor.shape:
-                given = code.load(code.offset(sizes, position, "ptr"), "ptr")  # an offset, the shape, the strides
-                self._shapes[tensor.id] = tuple(
-                    code.load(code.offset(given, 1 + axis, "i64"), "i64") if extent == UNKNOWN else extent
-                    for axis, extent in enumerate(tensor.shape)
-                )
+                self._shapes[tensor.id] = self._given(position, tensor)
         for op in graph.ops:
             if UNKNOWN in op.output.shape:
                 self._shapes[op.output.id] = self._after(op)
+
+    def misfit(self) -> Value | None:
+        """Whether the sizes of this call break an op's rule, or do not fill the results' buffers exactly."""
+        graph, code = self._graph, self._code
+        equal: dict[tuple[Index, Index], bool] = {}  # for each pair, whether the first may also be 1
+        for op in graph.ops:
+            result = self.of(op.output)
+            if op.name in ELEMENTWISE or op.name == "BroadcastTo":
+                for x in op.inputs:
+                    equal |= {pair: equal.get(pair, True) for pair in zip(reversed(self.of(x)), reversed(result))}
+            elif op.name == "Reshape" and not same_layout(op.inputs[0].shape, op.output.shape):
+                equal[self.size(op.inputs[0]), self.size(op.output)] = False
+        for position, x in graph.writes.items():
+            equal |= dict.fromkeys(zip(self.of(x), self.of(graph.inputs[position])), False)
+        for position, (declared, source) in enumerate(graph.outputs, len(graph.inputs)):
+            if source and UNKNOWN in (*declared.shape, *source.shape):
+                equal[self.size(source), functools.reduce(times, self._given(position, declared))] = False
+        faults = []
+        for (first, second), may_be_one in equal.items():
+            if first is not second and Value in (type(first), type(second)) and not (may_be_one and first == 1):
+                differs = ~as_value(code, first).equals(second)
+                faults.append(differs & ~as_value(code, first).equals(1) if may_be_one else differs)
+        return functools.reduce(Value.__or__, faults) if faults else None
+
+    def _given(self, position: int, tensor: Tensor) -> Shape:
+        code = self._code
+        if UNKNOWN not in tensor.shape:
+            return tensor.shape
+        given = code.load(code.offset(self._sizes, position, "ptr"), "ptr")  # an offset, the shape, the strides
+        return tuple(
+            code.load(code.offset(given, 1 + axis, "i64"), "i64") if extent == UNKNOWN else extent
+            for axis, extent in enumerate(tensor.shape)
+        )
 
     def of(self, tensor: Tensor) -> Shape:
         return self._shapes.get(tensor.id, tensor.shape)

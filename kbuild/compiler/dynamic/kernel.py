@@ -1,6 +1,7 @@
 """Writes the functions of a dynamic kernel."""
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -16,6 +17,7 @@ from kbuild.compiler.passes.plan_memory import ALIGNMENT, STACK_BYTES
 from kbuild.description.graph import ELEMENTWISE, REDUCTIONS, Graph, Tensor
 
 ENTRY = "dynamic"
+_MOST_SHAPES_SHOWN = 12
 _PRIMITIVES = ELEMENTWISE | REDUCTIONS | {"Transpose", "Reshape", "BroadcastTo", "Iota"}
 
 
@@ -26,9 +28,9 @@ def obstacle(graph: Graph) -> str | None:
     return None
 
 
-def write_dynamic(graph: Graph, target: Target) -> str:
+def write_dynamic(name: str, graph: Graph, target: Target) -> str:
     code = Code(target)
-    code.function(f"void @{ENTRY}(ptr %tensors, ptr %sizes)", lambda: _Writer(code, graph).write())
+    code.function(f"void @{ENTRY}(ptr %tensors, ptr %sizes)", lambda: _Writer(code, graph).write(name))
     return code.text()
 
 
@@ -57,8 +59,22 @@ class _Writer:
         for alias in self._aliases[tensor.id]:
             self._memory.setdefault(alias.id, pointer)
 
-    def write(self) -> None:
+    def _refuse(self, name: str) -> None:
+        parts: list[str | Value] = [f"kbuild: error: the kernel {name} was given sizes that do not fit one another:"]
+        for tensor in self._graph.inputs[:_MOST_SHAPES_SHOWN]:
+            for axis, extent in enumerate(self._extents.of(tensor)):
+                parts += [", " if axis else " [", extent if isinstance(extent, Value) else str(extent)]
+            parts.append("]")
+        joined = [
+            ["".join(map(str, run))] if kind is str else list(run)
+            for kind, run in itertools.groupby([*parts, "\n"], type)
+        ]
+        syscalls.fail(self._code, *itertools.chain.from_iterable(joined))
+
+    def write(self, name: str) -> None:
         code, graph = self._code, self._graph
+        if misfit := self._extents.misfit():
+            code.only_if(misfit, lambda: self._refuse(name))
         homes: dict[int, Value] = {}
         copies = []
         for position, (_, source) in enumerate(graph.outputs, len(graph.inputs)):

@@ -41,7 +41,7 @@ def divide(b: Builder, name: str, x: Tensor, y: Tensor) -> Tensor:
         if is_plain:
             return b.apply(name, x, y)
         dividend, divisor = b.widen(x), b.widen(y)
-        if x.value is None:  # NaN is not above zero, so it counts as below
+        if x.value is None or any(map(math.isnan, x.value)):  # NaN is not above zero, so it counts as below
             dividend = b.select(b.apply("Equal", divisor, 0), b.apply("Maximum", dividend, -math.inf), dividend)
         return b.cast(b.apply(name, dividend, b.apply("Add", divisor, 0)), x.dtype)
     quotient = b.apply(name, x, y)

@@ -13,6 +13,8 @@ from kbuild.description.rules.fractal import operands
 _ALIASES = {"TensorAdd": "Add", "Muls": "Mul", "TruncateMod": "Mod", "Rint": "Round"}
 _ALIASES |= {"Acos": "ACos", "AcoshExt": "Acosh", "AsinhExt": "Asinh"}
 
+_ROUNDING_MODES = {"RealDiv": (None, "None", 0, [0]), "TruncateDiv": ("trunc", 1, [1]), "FloorDiv": ("floor", 2, [2])}
+
 
 def _promoted(call: Call, count: int) -> list[Tensor]:
     """The declared result takes part, which makes `Div` of integers into a float a true division."""
@@ -55,7 +57,23 @@ def _binary(call: Call) -> Tensor:
 
 @rule("Div", "RealDiv", "TruncateDiv", "FloorDiv")
 def _divide(call: Call) -> Tensor:
-    b, name, (x, y) = call.b, call.op.name, _promoted(call, 2)
+    return _quotient(call, call.op.name, *_promoted(call, 2))
+
+
+@rule("DivMod")
+def _divide_and_round(call: Call) -> Tensor:
+    """Despite its name, it gives no remainder."""
+    mode = call.parameter("rounding_mode", 2, 0) if len(call.op.inputs) > 2 else call.op.attrs.get("rounding_mode")
+    name = next((name for name, modes in _ROUNDING_MODES.items() if mode in modes), None)
+    if name is None:
+        raise UnsupportedOpError("is defined only with the rounding modes 'trunc' and 'floor', or none")
+    x, y = call.tensor(0), call.tensor(1)
+    dtype = promote([x.dtype, y.dtype, call.dtype])
+    return _quotient(call, name, call.b.cast(x, dtype), call.b.cast(y, dtype))
+
+
+def _quotient(call: Call, name: str, x: Tensor, y: Tensor) -> Tensor:
+    b = call.b
     if x.dtype.kind == "c":
         return arithmetic(b, name.removeprefix("Real"), x, y)
     if name == "Div" and x.dtype.is_integer and call.translation.version >= 2:

@@ -85,6 +85,8 @@ def _mean(call: Call) -> Tensor:
 @rule("ReduceAll", "ReduceAny", "ElemAll", "ElemAny")
 def _all_or_any(call: Call) -> Tensor:
     x = call.b.cast(call.tensor(0), BOOL)
+    if call.op.name == "ElemAny":
+        call.translation.sticky_flags.add(call.op.outputs[0].name)
     return _reduced(call, "ReduceMin" if call.op.name.endswith("All") else "ReduceMax", x, _axes(call, x))
 
 

@@ -178,7 +178,8 @@ class BatchScheduler:
 
     def _why_no_worker(self) -> str:
         if not self._mismatches:
-            return f"the cluster has had no worker for {self._timeout:g} s; --cluster-timeout allows more"
+            lack = f"the cluster has had no worker for {self._timeout:g} s, or only paused ones"
+            return f"{lack}; --cluster-timeout allows more"
         alike: dict[str, list[str]] = {}
         for address, mismatch in sorted(self._mismatches.items()):
             alike.setdefault(mismatch, []).append(address)

@@ -7,12 +7,14 @@ import distributed
 
 from kbuild import child_process
 from kbuild.backends.registry import Registry
+from kbuild.engine.cluster import dask_tasks
 from kbuild.engine.cluster.batch_scheduler import BatchScheduler
 from kbuild.engine.cluster.messages import BackendSpec, host_identity
 from kbuild.engine.jobs import Task
 from kbuild.settings import Settings
 
 _WORKER_POLL_SECONDS = 0.5
+_LEAST_SILENCE = 5  # seconds; a busy worker may skip a few heartbeats
 _BUSY_FACTOR = 6  # a scheduler that has answered once may be this much slower later
 
 
@@ -60,7 +62,8 @@ class _Client:
     async def _list_workers(self) -> None:
         if self._dask.status != "running":
             raise ConnectionError("the connection was lost")
-        workers = await self._dask.nthreads()
+        silence = max(_LEAST_SILENCE, self._settings.cluster_timeout)
+        workers = await self._dask.run_on_scheduler(dask_tasks.working_slots, silence)
         if workers != self._workers:
             self._engine.send(("slots", sum(workers.values())))
         self._workers = workers

@@ -1,4 +1,4 @@
-"""What runs inside a Dask worker, on its event loop: it only passes jobs to a foreman and waits."""
+"""What runs inside a Dask worker, on its event loop: it only passes jobs to a pool's process and waits."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from kbuild import child_process
 from kbuild.engine.cluster.messages import BatchResult
 from kbuild.engine.jobs import Outcome, Task
 
-_IDLE_SECONDS = 60  # then a foreman and its pool leave
+_IDLE_SECONDS = 60  # then a pool's process leaves
 _LOOK_SECONDS = 0.25  # between looks at whether a batch is still wanted
 _LOST = "the process that supervised it died"
 
@@ -23,6 +23,13 @@ _links: dict[tuple[str, bytes], "_PoolLink"] = {}  # by worker and pickled spec
 
 def key_of(batch: str) -> str:
     return f"kbuild-{batch}"
+
+
+def working_slots(silence: float, dask_scheduler: Any) -> dict[str, int]:
+    """Runs in the scheduler. A worker that is paused, or has sent no heartbeat for so many seconds, is left out."""
+    workers = dask_scheduler.workers
+    oldest = time.time() - silence - len(workers) / 50  # the more workers, the rarer their heartbeats
+    return {name: x.nthreads for name, x in workers.items() if x.status.name == "running" and x.last_seen > oldest}
 
 
 async def probe(spec: bytes, dask_worker: Any) -> str:
@@ -44,7 +51,7 @@ def _link(worker: Any, spec: bytes) -> "_PoolLink":
 
 
 class _PoolLink:
-    """One foreman, shared by all of a worker's slots."""
+    """One pool's process, shared by all of a worker's slots."""
 
     def __init__(self, worker: Any, spec: bytes) -> None:
         self._worker, self._spec = worker, spec

@@ -2,12 +2,11 @@
 
 import contextlib
 import math
-import os
 import select
 import time
 from collections import deque
 
-from kbuild import log
+from kbuild import log, machine
 from kbuild.backends.registry import Registry
 from kbuild.engine.jobs import Outcome, Task
 from kbuild.engine.local import process_tree, worker_main
@@ -23,13 +22,16 @@ _QUEUE_BYTES = 128 << 10  # what a pipe surely holds
 _NAP_SECONDS = 0.02
 _STUCK_SECONDS = 0.25  # a job that takes longer gives up those behind it
 _LEAST_BUDGET = 256 << 20
+_RESERVE_SHARE, _LEAST_RESERVE = 0.15, 512 << 20  # of the free memory, left out of the default budget
+_FILL_RATE = 8 << 30  # bytes a second; no job takes memory faster
+_LEAST_TICK = 0.005
 
 
 class Pool:
     """An `Executor`. It forks, so its process must have no other threads."""
 
     def __init__(self, registry: Registry, jobs: int = 0, memory: int | None = None) -> None:
-        self.jobs = jobs or len(os.sched_getaffinity(0))
+        self.jobs = jobs or machine.usable_cores()
         self._prepared = worker_main.PreparedBackends(registry)
         self._memory = self._budget = memory
         self._workers: dict[int, WorkerHandle] = {}  # by descriptor
@@ -47,6 +49,8 @@ class Pool:
     def submit(self, task: Task) -> None:
         try:
             self._worker_for(task).give(task)
+        except MemoryError:
+            self._ended.append((task.id, Outcome("stopped", "ran out of memory")))
         except OSError as error:
             if self._workers:
                 self.jobs = len(self._workers)
@@ -56,7 +60,7 @@ class Pool:
                 self._ended.append((task.id, Outcome("stopped", f"no worker could be started: {error}")))
 
     def wait(self, seconds: float) -> list[tuple[int, Outcome]]:
-        milliseconds = 0 if self._ended else min(seconds, _TICK) * 1000
+        milliseconds = 0 if self._ended else min(seconds, _TICK, max(0, self._next_look - time.monotonic())) * 1000
         backlog = min(map(_load, self._workers.values()), default=0)
         if milliseconds and backlog > _QUEUE_LENGTH // 2:
             # Waking for each result would take a core from a worker, and run on cold caches.
@@ -201,7 +205,10 @@ class Pool:
         if watched := [worker for worker in self._busy() if now - worker.started > _TICK]:
             self._keep_budget(watched)
         cost = time.monotonic() - now
-        self._next_look = now + min(max(_TICK, 20 * cost), 0.25)
+        pause = min(max(_TICK, 20 * cost), 0.25)
+        if (taken := sum(worker.memory for worker in watched)) > _LEAST_BUDGET // 4:
+            pause = min(pause, max(_LEAST_TICK, (self._limit() - taken) / _FILL_RATE / len(watched)))
+        self._next_look = now + pause
 
     def _keep_budget(self, watched: list[WorkerHandle]) -> None:
         trees = dict(zip(watched, process_tree.trees([worker.pid for worker in watched])))
@@ -212,6 +219,8 @@ class Pool:
                 worker.memory = min(worker.memory, process_tree.proportional_memory(tree))
         for worker in watched:
             worker.peak = max(worker.peak, worker.memory)
+        if self._memory is None:
+            self._budget = None  # other programs take and give back memory too
         watched.sort(key=lambda worker: worker.memory)
         while watched and not self._fits(sum(worker.memory for worker in watched)):
             worker = watched.pop()
@@ -229,10 +238,13 @@ class Pool:
 
     def _limit(self) -> int:
         if self._budget is None:
-            self._budget = max(
-                _LEAST_BUDGET, process_tree.free_memory() + sum(worker.memory for worker in self._busy())
-            )
+            self._budget = default_budget(machine.free_memory() + sum(worker.memory for worker in self._busy()))
         return self._budget
+
+
+def default_budget(free: int) -> int:
+    reserve = min(max(free * _RESERVE_SHARE, _LEAST_RESERVE), free / 2)
+    return max(_LEAST_BUDGET, int(free - reserve))
 
 
 def _load(worker: WorkerHandle) -> int:

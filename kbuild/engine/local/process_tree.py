@@ -1,44 +1,11 @@
-"""Process trees, and the memory that there is for them."""
+"""Process trees, and the memory that they take."""
 
 import contextlib
 import os
 import signal
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from kbuild.store import files
-
-# For cgroups of version 2 and 1: the mount, and the names for the limit, the use, and what is reclaimable.
-_CGROUPS = {
-    "": ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
-    "memory": ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-}
-
-
-def free_memory(root: str = "") -> int:
-    """What the machine has free, or less if a cgroup around this process has less."""
-    import psutil
-
-    return min([psutil.virtual_memory().available, *_cgroup_room(root)])
-
-
-def _cgroup_room(root: str) -> Iterator[int]:
-    with contextlib.suppress(OSError):
-        for line in _text(f"{root}/proc/self/cgroup").splitlines():
-            _, controller, path = line.split(":", 2)
-            if controller in _CGROUPS:
-                mount, limit, usage, reclaimable = _CGROUPS[controller]
-                steps = path.rstrip("/").split("/")
-                for depth in range(1, len(steps) + 1):
-                    group = root + mount + "/".join(steps[:depth])
-                    with contextlib.suppress(OSError, ValueError):  # no such level, or no limit on it
-                        room = int(_text(f"{group}/{limit}")) - int(_text(f"{group}/{usage}"))
-                        details = dict(map(str.split, _text(f"{group}/memory.stat").splitlines()))
-                        yield room + int(details.get(reclaimable, 0))
-
-
-def _text(path: str) -> str:
-    with open(path) as file:
-        return file.read()
 
 
 def trees(roots: Sequence[int]) -> list[list[int]]:

@@ -7,14 +7,21 @@ import shutil
 import tempfile
 import time
 
-_PREFIX = "kbuild-scratch-"
+
+def _prefix() -> str:
+    """Names this host: on NFS, another host cannot see a folder's lock."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return f"kbuild-scratch-{file.read(8)}-"
+    except OSError:
+        return f"kbuild-scratch-{os.urandom(4).hex()}-"
 
 
 class TempDir:
     """Locked while its pool lives, so that a later pool can tell and remove one whose owner was killed."""
 
     def __init__(self) -> None:
-        self.path = tempfile.mkdtemp(prefix=_PREFIX)
+        self.path = tempfile.mkdtemp(prefix=_prefix())
         self._lock = os.open(self.path, os.O_RDONLY)
         with contextlib.suppress(OSError):
             fcntl.flock(self._lock, fcntl.LOCK_EX)
@@ -22,10 +29,10 @@ class TempDir:
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
         os.close(self._lock)
-        parent = os.path.dirname(self.path)
+        parent, prefix = os.path.dirname(self.path), _prefix()
         with contextlib.suppress(OSError):
             for name in os.listdir(parent):
-                if name.startswith(_PREFIX):
+                if name.startswith(prefix):
                     _remove_if_abandoned(os.path.join(parent, name))
 
 

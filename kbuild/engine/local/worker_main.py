@@ -1,5 +1,6 @@
 """What runs in a worker process."""
 
+import contextlib
 import ctypes
 import functools
 import gc
@@ -15,6 +16,7 @@ import tempfile
 import time
 from typing import Any
 
+from kbuild import machine
 from kbuild.backends.base import CompileError, Job, OptionError
 from kbuild.backends.registry import Registry
 from kbuild.child_process import signal_on_hangup
@@ -83,6 +85,8 @@ def _detach(kept: set[int], output: int, scratch: str) -> None:
     os.setpgid(0, 0)
     # A compiler's daemons stay in the job's tree, where a timeout finds them.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")  # should memory run out all the same, the system ends a job and not the user's training
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
@@ -191,7 +195,7 @@ def _time(task: Task, description: Description) -> Outcome:
         return Outcome("refused", "only a static graph can be timed")
     from kbuild.verify.timing import time_kernels
 
-    timings = time_kernels(description, list((task.files or {}).values()), len(os.sched_getaffinity(0)))
+    timings = time_kernels(description, list((task.files or {}).values()), machine.usable_cores())
     return Outcome("built", files={".json": json.dumps(timings.seconds).encode()})
 
 

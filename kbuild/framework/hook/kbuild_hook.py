@@ -22,7 +22,7 @@ _FLAGS = "MS_DEV_GRAPH_KERNEL_FLAGS"
 
 def install() -> None:
     if "mindspore" in sys.modules:
-        _adopt(sys.modules["mindspore"], _pool_threads())
+        _adopt(sys.modules["mindspore"], _pool_threads(), was_imported=True)
     else:
         sys.meta_path.insert(0, _Watcher())
 
@@ -81,10 +81,17 @@ def _pool_threads() -> int:
     if any(name in os.environ for name in OPENMP_SETTINGS):
         return 0
     chosen = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return int(chosen) if chosen.isdecimal() and int(chosen) else len(os.sched_getaffinity(0))
+    return int(chosen) if chosen.isdecimal() and int(chosen) else _cores()
 
 
-def _adopt(mindspore: Any, threads: int) -> None:
+def _cores() -> int:
+    """The session knows of a CPU quota; the program may have narrowed its affinity since."""
+    import json
+
+    return min(len(os.sched_getaffinity(0)), int(json.loads(os.environ[link.SESSION])["cores"]))
+
+
+def _adopt(mindspore: Any, threads: int, was_imported: bool = False) -> None:
     import json
 
     os.environ.update({link.PYTHON: sys.executable, link.PACKAGE: os.path.dirname(mindspore.__file__)})
@@ -101,8 +108,26 @@ def _adopt(mindspore: Any, threads: int) -> None:
         print(f"kbuild: this MindSpore may keep its own build server, since it lacks {error}", file=sys.stderr)
         return
     _note("imported")
+    if was_imported and _has_own_server():
+        _note("late")
+        advice = "attach before the first kernel is built, which in a notebook needs a restart"
+        print(f"kbuild: warning: MindSpore's own build server is running, and stays; {advice}", file=sys.stderr)
+        return
     _load_runtime(mindspore, threads, options["profile"])
     context.prepare()  # a Custom op, and a graph captured from bytecode, reach no executor's `compile`
+
+
+def _has_own_server() -> bool:
+    import contextlib
+    import glob
+
+    for path in glob.glob("/proc/[0-9]*/cmdline"):
+        with contextlib.suppress(OSError), open(path, "rb") as words:
+            if b"_extends/remote/kernel_build_server" in words.read():
+                with open(path.replace("cmdline", "stat"), "rb") as status:
+                    if int(status.read().rpartition(b")")[2].split()[1]) == os.getpid():
+                        return True
+    return False
 
 
 def _load_runtime(mindspore: Any, threads: int, profile_folder: str | None) -> None:
@@ -120,9 +145,7 @@ def _load_runtime(mindspore: Any, threads: int, profile_folder: str | None) -> N
     if profile_folder:
         from .kbuild_recorder import Recorder
 
-        Recorder(
-            profile_folder, sys.modules["mindspore._c_expression"], runtime, threads or len(os.sched_getaffinity(0))
-        )
+        Recorder(profile_folder, sys.modules["mindspore._c_expression"], runtime, threads or _cores())
 
 
 class _Context:

@@ -262,9 +262,27 @@ def test_an_unreachable_scheduler_is_an_error_only_when_there_is_a_job(project, 
     project.describe("k")
     done = project.run("build", "src", "--backend=one", "--cluster", address, "--cluster-timeout=0.5")
     assert done.returncode == 1 and f"the scheduler at {address} cannot be reached" in done.stderr
+    kernel = project.build("--cluster", address, "--cluster-timeout=0.5")["k"]
+    assert kernel["status"] == "failed" and "cannot be reached" in kernel["error"]
     project.build()
     project.forget_output()
     assert statuses(project.build("--cluster", address)) == {"k": "cached"}
+
+
+@pytest.mark.parametrize("how", ["paused", "stopped"])
+def test_a_worker_that_takes_no_jobs_is_as_none(project, start_dask, how):
+    from distributed import Client, Status
+
+    project.describe("k")
+    with start_dask() as cluster:
+        cluster.add_workers("only")
+        cluster.wait_until_ready()
+        if how == "stopped":
+            cluster.workers["only"].suspend()
+        else:
+            with Client(cluster.address, timeout=60) as client:
+                client.run(lambda dask_worker: setattr(dask_worker, "status", Status.paused))
+        assert "no worker" in project.build(f"--cluster={cluster.address}", "--cluster-timeout=3")["k"]["error"]
 
 
 @pytest.mark.parametrize("skew", [-3600, 0, 3600])
