@@ -17,6 +17,7 @@ from kbuild.verify.floors import work_of
 from kbuild.verify.timing import time_floors
 
 FORMAT_VERSION = 1
+_CLOCK_SLACK = 1e-4  # seconds; MindSpore's profiler goes by another clock
 _EVENT = struct.Struct("=4q")
 
 
@@ -124,8 +125,8 @@ def _is_around_kernel(op: Span, calls: list[Span]) -> bool:
     """MindSpore times kbuild's kernels too. Those of another backend, and dynamic ones, are known only by that."""
     if not op.name.startswith("GraphKernel"):
         return False
-    position = bisect.bisect_left(calls, op.start - 1e-6, key=lambda call: call.start)
-    return position < len(calls) and calls[position].start <= op.start + op.seconds + 1e-6
+    position = bisect.bisect_left(calls, op.start - _CLOCK_SLACK, key=lambda call: call.start)
+    return position < len(calls) and calls[position].start <= op.start + op.seconds + _CLOCK_SLACK
 
 
 def _without_first_runs(runs: list[Span]) -> list[Span]:

@@ -1,4 +1,4 @@
-"""The library that gives a framework's kernels its own threads, a workspace that is kept, and a profiler.
+"""The library that gives kernels threads, a workspace that is kept, and a profiler.
 
 The hook loads it ahead of any kernel, and fills in `State`. Kernels find it by the name of its table.
 """
@@ -6,87 +6,35 @@ The hook loads it ahead of any kernel, and fills in `State`. Kernels find it by 
 import ctypes
 
 from kbuild.compiler.cpu import elf, syscalls, target
-from kbuild.compiler.cpu.entry_points import RUNTIME_TABLE, shared_data
+from kbuild.compiler.cpu.entry_points import RUNTIME_TABLE
 from kbuild.compiler.cpu.link import link
 from kbuild.compiler.llvm import codegen
 from kbuild.compiler.llvm.builder import Code, Value
 from kbuild.compiler.llvm.index_math import Index, count
 from kbuild.framework.hook.kbuild_runtime import KEPT_BLOCKS, Block, Event, State
+from kbuild.runtime.state import REFERENCE, StateAccess
+from kbuild.runtime.threads import Threads
 
 _HUGE_PAGE = 2 << 20
 _HEADER_BYTES = 64  # ahead of a block: its slot, or null if it is not kept, and then its mapping and that one's size
-_CLONE = 2  # what libstdc++ asks of the manager of a `std::function` when it copies one
 _CLOCK_MONOTONIC = 1
 
 
 def library() -> bytes:
     code = Code(target.BASELINES[target.HOST_ARCH])
-    code.lines.append("@reference = external hidden constant i64")
+    code.lines.append(f"@{REFERENCE} = external hidden constant i64")
     services = _Services(code)
-    code.function("i1 @manager(ptr %into, ptr %source, i32 %operation)", services.manager, "i1 false")
-    code.function("i32 @invoker(ptr %function, ptr %content, ptr %id)", services.invoker, "i32 0")
-    code.function("i32 @kbuild_launch(ptr %task, ptr %data, i32 %wanted)", services.launch, "i32 0")
+    Threads(code).define()
     code.function("ptr @kbuild_allocate(i64 %size)", services.allocate, None)
     code.function("void @kbuild_release(ptr %block)", services.release)
     code.function("void @kbuild_observe(ptr %plan, i64 %steps)", services.observe)
-    linked = link(codegen.object_code(code.text(), code.target), end_symbol="reference")
+    linked = link(codegen.object_code(code.text(), code.target), end_symbol=REFERENCE)
     exports = {name: place for name, place in linked.functions.items() if name.startswith("kbuild_")}
     state = elf.SharedData(RUNTIME_TABLE, ctypes.sizeof(State), len(linked.code))
     return elf.shared_library(elf.Image(code.target.arch, linked.code + bytes(8), exports, state))
 
 
-class _Services:
-    def __init__(self, code: Code) -> None:
-        self._code = code
-
-    def _parameter(self, name: str, element: str = "ptr") -> Value:
-        return Value(self._code, f"%{name}", element)
-
-    def _place(self, field: str) -> Value:
-        state = shared_data(Value(self._code, "@reference", "ptr"))
-        return self._code.offset(state, getattr(State, field).offset, "i8")
-
-    def _read(self, field: str, element: str) -> Value:
-        return self._code.load(self._place(field), element)
-
-    def _words(self, pointer: Value, number: int) -> list[Value]:
-        return [self._code.offset(pointer, position, "ptr") for position in range(number)]
-
-    # Threads. MindSpore's pool takes a `std::function`: two words of its own, a manager and an invoker.
-
-    def launch(self) -> None:
-        code, task, data = self._code, self._parameter("task"), self._parameter("data")
-        pool = code.invoke(self._read("find_pool", "ptr").name, [], "ptr")
-        first, last = (
-            code.load(x, "i64") for x in self._words(code.offset(pool, self._read("workers", "i64"), "i8"), 2)
-        )
-        threads = ((last - first) >> 3).intrinsic("smin", self._read("threads", "i64")).convert("trunc", "i32")
-        threads = threads.intrinsic("smin", self._parameter("wanted", "i32"))
-
-        def on_pool() -> None:
-            function, content = code.stack("[4 x ptr]"), code.stack("i32")
-            parts = (task, data, Value(code, "@manager", "ptr"), Value(code, "@invoker", "ptr"))
-            for place, part in zip(self._words(function, 4), parts):
-                code.store(place, part)
-            code.store(content, threads)
-            code.invoke(self._read("parallel_launch", "ptr").name, [pool, function, content, threads], "i32")
-
-        code.only_if(
-            threads > 1, on_pool, lambda: code.invoke(task.name, [threads.like(0), threads.like(1), data], "i32")
-        )
-
-    def manager(self) -> None:
-        code, into, source = self._code, self._parameter("into"), self._parameter("source")
-        code.only_if(
-            self._parameter("operation", "i32").equals(_CLONE), lambda: code.store(into, code.load(source, "i64", 2))
-        )
-
-    def invoker(self) -> None:
-        code = self._code
-        task, data = (code.load(word, "ptr") for word in self._words(self._parameter("function"), 2))
-        threads = code.load(code.load(self._parameter("content"), "ptr"), "i32")
-        code.invoke(task.name, [code.load(self._parameter("id"), "i32"), threads, data], "i32")
-
+class _Services(StateAccess):
     # The workspace. A call takes the first block that is free, so one block serves all kernels that run in turn.
 
     def allocate(self) -> Value:

@@ -1,11 +1,13 @@
-"""The library that keeps kernels' workspaces. It joins a process for good, so each test starts one."""
+"""The library that gives kernels threads and workspaces. It joins a process for good, so each test starts one."""
 
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from kbuild.framework.hook.kbuild_runtime import KEPT_BLOCKS, Runtime
 from kbuild.runtime.loader import Kernel
@@ -15,8 +17,9 @@ from tests.support.describe import Sketch
 from tests.support.native import files_of
 
 
-def concurrent_calls():
+def cubing_kernel():
     runtime, sketch = Runtime(library()), Sketch()
+    runtime.use_threads(3)
     x = sketch.input([400, 400])
     description = sketch.parse(sketch.op("MatMul", sketch.op("MatMul", x, x), x))
     kernel = Kernel(files_of(description)[".so"], description.name)
@@ -27,6 +30,23 @@ def concurrent_calls():
         kernel.bind(callbacks.address, [x, result])()
         assert (result == (number % 4) ** 3 * 400**2).all()
 
+    return runtime, cube
+
+
+def a_fork_starts_threads_of_its_own():
+    _, cube = cubing_kernel()
+    for _ in range(2):
+        before = len(os.listdir("/proc/self/task"))
+        cube(3)
+        cube(2)
+        assert len(os.listdir("/proc/self/task")) == before + 2
+        if child := os.fork():
+            assert os.waitpid(child, 0)[1] == 0
+            return
+
+
+def concurrent_calls_each_have_a_kept_workspace():
+    runtime, cube = cubing_kernel()
     for number in range(3):
         cube(number)
     assert [bool(block.address) for block in runtime.state.blocks] == [True] + [False] * (KEPT_BLOCKS - 1)
@@ -35,8 +55,9 @@ def concurrent_calls():
     assert not any(block.is_taken for block in runtime.state.blocks)
 
 
-def test_a_workspace_is_kept_and_concurrent_calls_each_have_their_own():
-    program = "from tests.runtime.test_services import concurrent_calls; concurrent_calls()"
+@pytest.mark.parametrize("check", [a_fork_starts_threads_of_its_own, concurrent_calls_each_have_a_kept_workspace])
+def test_in_a_new_process(check):
+    program = f"from tests.runtime import test_services; test_services.{check.__name__}()"
     done = subprocess.run(
         [sys.executable, "-c", program], cwd=Path(__file__).parents[2], capture_output=True, text=True
     )

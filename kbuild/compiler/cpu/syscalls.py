@@ -8,10 +8,29 @@ _SYSTEM_CALL = {
     "aarch64": bytes.fromhex("e80306aa 010000d4 c0035fd6"),  # mov x8, x6; svc 0; ret
 }
 _NUMBERS = {
-    "x86_64": {"mmap": 9, "munmap": 11, "madvise": 28, "sched_yield": 24, "write": 1, "exit_group": 231},
-    "aarch64": {"mmap": 222, "munmap": 215, "madvise": 233, "sched_yield": 124, "write": 64, "exit_group": 94},
+    "x86_64": {
+        "mmap": 9,
+        "munmap": 11,
+        "madvise": 28,
+        "sched_yield": 24,
+        "write": 1,
+        "exit_group": 231,
+        "futex": 202,
+        "getpid": 39,
+    },
+    "aarch64": {
+        "mmap": 222,
+        "munmap": 215,
+        "madvise": 233,
+        "sched_yield": 124,
+        "write": 64,
+        "exit_group": 94,
+        "futex": 98,
+        "getpid": 172,
+    },
 }
 _READ_WRITE, _PRIVATE_ANONYMOUS, _HUGE_PAGES = 3, 0x22, 14
+_FUTEX_WAIT, _FUTEX_WAKE = 128, 129  # within one process
 _MOST_DIGITS = 20
 
 
@@ -37,6 +56,19 @@ def prefer_huge_pages(pointer: Value, size: Value) -> None:
 
 def yield_core(code: Code) -> None:
     _system_call(code, "sched_yield")
+
+
+def process_id(code: Code) -> Value:
+    return _system_call(code, "getpid")
+
+
+def sleep_while(word: Value, seen: Value) -> None:
+    """Until `wake`, unless the word's low half is no longer that of `seen`."""
+    _system_call(word.code, "futex", word, _FUTEX_WAIT, seen & 0xFFFFFFFF)
+
+
+def wake(word: Value, sleepers: Value) -> None:
+    _system_call(word.code, "futex", word, _FUTEX_WAKE, sleepers)
 
 
 def fail(code: Code, *parts: str | Value) -> None:

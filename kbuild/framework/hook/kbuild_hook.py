@@ -22,7 +22,7 @@ _FLAGS = "MS_DEV_GRAPH_KERNEL_FLAGS"
 
 def install() -> None:
     if "mindspore" in sys.modules:
-        _adopt(sys.modules["mindspore"], _pool_threads(), was_imported=True)
+        _adopt(sys.modules["mindspore"], _kernel_threads(), was_imported=True)
     else:
         sys.meta_path.insert(0, _Watcher())
 
@@ -58,7 +58,7 @@ class _Watcher:
             execute = spec.loader.exec_module
 
             def execute_and_adopt(module: ModuleType) -> None:
-                threads = _pool_threads()
+                threads = _kernel_threads()
                 # OpenMP reads this as MindSpore loads. Its idle threads would spin, and starve MindSpore's own.
                 if "GOMP_SPINCOUNT" not in os.environ and "OMP_WAIT_POLICY" not in os.environ:
                     os.putenv("OMP_WAIT_POLICY", "passive")
@@ -74,8 +74,8 @@ class _Watcher:
         return spec  # type: ignore[no-any-return]
 
 
-def _pool_threads() -> int:
-    """How many of MindSpore's threads a kernel may use; 0 if the user's settings ask for OpenMP's."""
+def _kernel_threads() -> int:
+    """How many threads a kernel may use; 0 if the user's settings ask for OpenMP's."""
     from .kbuild_runtime import OPENMP_SETTINGS
 
     if any(name in os.environ for name in OPENMP_SETTINGS):
@@ -113,7 +113,7 @@ def _adopt(mindspore: Any, threads: int, was_imported: bool = False) -> None:
         advice = "attach before the first kernel is built, which in a notebook needs a restart"
         print(f"kbuild: warning: MindSpore's own build server is running, and stays; {advice}", file=sys.stderr)
         return
-    _load_runtime(mindspore, threads, options["profile"])
+    _load_runtime(threads, options["profile"])
     context.prepare()  # a Custom op, and a graph captured from bytecode, reach no executor's `compile`
 
 
@@ -130,7 +130,7 @@ def _has_own_server() -> bool:
     return False
 
 
-def _load_runtime(mindspore: Any, threads: int, profile_folder: str | None) -> None:
+def _load_runtime(threads: int, profile_folder: str | None) -> None:
     from .kbuild_runtime import Runtime
 
     try:
@@ -141,7 +141,7 @@ def _load_runtime(mindspore: Any, threads: int, profile_folder: str | None) -> N
         )
         return
     if threads:
-        runtime.use_pool(os.path.dirname(mindspore.__file__), mindspore.__version__, threads)
+        runtime.use_threads(threads, flushes_subnormals=True)  # as MindSpore's own threads do
     if profile_folder:
         from .kbuild_recorder import Recorder
 

@@ -1,4 +1,4 @@
-"""Loads kbuild's runtime library into the program, and connects it to MindSpore's threads."""
+"""Loads kbuild's runtime library into the program."""
 
 from __future__ import annotations
 
@@ -8,10 +8,6 @@ from ctypes import c_int64, c_void_p
 
 KEPT_BLOCKS = 4  # of workspace: so many kernels can run at once without mapping memory
 _TABLE = "kbuild_runtime_1"
-# The pool is no public interface, so it is used only where it was tested. With each, where a pool lists its workers.
-_TESTED_POOLS = {("2.7.1", "x86_64"): 48, ("2.10.0", "x86_64"): 48}
-_FIND_POOL = ("lib/plugin/libmindspore_ops_cpu.so", "_ZN9mindspore6kernel26GetActorMgrInnerThreadPoolEv")
-_LAUNCH = ("lib/libmindspore_core.so", "_ZN9mindspore10ThreadPool14ParallelLaunchERKSt8functionIFiPviffEES2_i")
 # A user who sets one of these has asked for OpenMP's threads.
 OPENMP_SETTINGS = ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 
@@ -31,9 +27,12 @@ class State(ctypes.Structure):
 
     _fields_ = (
         *((name, c_void_p) for name in ("launch", "allocate", "release", "observe")),
-        *((name, c_void_p) for name in ("find_pool", "parallel_launch", "clock_gettime", "events")),
-        *((name, c_int64) for name in ("workers", "threads", "event_count", "event_limit")),
+        *((name, c_void_p) for name in ("create_thread", "clock_gettime", "events")),
+        *((name, c_int64) for name in ("threads", "flushes", "event_count", "event_limit")),
         ("blocks", Block * KEPT_BLOCKS),
+        # Of the threads.
+        *((name, c_int64) for name in ("process", "is_launching", "helpers", "task", "data", "team")),
+        *((name, c_int64) for name in ("seats", "left", "launches", "sleepers")),
     )
 
 
@@ -51,18 +50,8 @@ class Runtime:
         self.state.release = address_of(self.library, "kbuild_release")
         self.state.allocate = address_of(self.library, "kbuild_allocate")
 
-    def use_pool(self, package: str, version: str, threads: int) -> None:
-        """Runs kernels on at most `threads` of MindSpore's own, if this release is known to allow it."""
-        workers = _TESTED_POOLS.get((version, os.uname().machine))
-        if workers is None:
-            return
-        try:
-            found = [
-                address_of(ctypes.CDLL(f"{package}/{path}", os.RTLD_NOLOAD), name)
-                for path, name in (_FIND_POOL, _LAUNCH)
-            ]
-        except (OSError, AttributeError):
-            return  # another build of that release
-        self.state.find_pool, self.state.parallel_launch = found
-        self.state.workers, self.state.threads = workers, threads
+    def use_threads(self, threads: int, flushes_subnormals: bool = False) -> None:
+        """Runs kernels on at most so many threads, in place of the caller's OpenMP."""
+        self.state.create_thread, self.state.threads = address_of(ctypes.CDLL(None), "pthread_create"), threads
+        self.state.flushes = flushes_subnormals
         self.state.launch = address_of(self.library, "kbuild_launch")
