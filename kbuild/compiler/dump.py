@@ -1,11 +1,12 @@
 """The early stages of a compile as text, for `--dump` and `--profile`."""
 
-import math
+from collections.abc import Iterator, Sequence
 
 from kbuild.compiler.ir import nodes
 from kbuild.compiler.ir.layout import Access
-from kbuild.compiler.ir.nest import Chain, Nest, Routine, Stage, nests_of
+from kbuild.compiler.ir.nest import Nest
 from kbuild.compiler.ir.nodes import Buffer, Contraction
+from kbuild.compiler.ir.stages import Loops, Routine, Stage, Tiled, body_of, nests_of
 from kbuild.description import Graph, Tensor
 
 
@@ -35,41 +36,55 @@ def describe_stages(levels: list[list[Stage]]) -> str:
         parts = [f"{stride}*i{dim}" for dim, stride in enumerate(access.strides) if stride]
         return f"{named(buffer)}[{' + '.join([*parts, str(access.offset)] if access.offset or not parts else parts)}]"
 
+    def lines_of(part: Loops) -> Iterator[str]:
+        if isinstance(part, Routine):
+            yield f"{named(part.result)} = {_routine_label(part)} of {', '.join(map(named, part.operands))}"
+        for nest in nests_of(part):
+            yield f"for {', '.join(f'i{dim} < {extent}' for dim, extent in enumerate(nest.extents))}"
+            names = {term: f"v{position}" for position, term in enumerate(nest.terms)}
+            for term, name in names.items():
+                what = term.detail if term.kind in (nodes.APPLY, nodes.CONSTANT) else term.kind
+                source = element(term.buffer, term.access) if term.buffer else str(what)
+                yield " ".join([f"  {name}: {term.dtype} =", source, *map(names.__getitem__, term.operands)])
+            for store in nest.stores:
+                yield f"  {element(store.buffer, store.access)} {store.reduction}= {names[store.term]}"
+
     lines = []
     for level, stages in enumerate(levels):
         for stage in stages:
-            if isinstance(stage, Routine):
-                operands = ", ".join(map(named, stage.operands))
-                lines.append(f"level {level}: {named(stage.result)} = {stage.detail} of {operands}")
-            elif isinstance(stage, Chain):
-                lines.append(f"level {level}: a chain of {len(stage.nests)} nests over {stage.rows} rows")
-            for nest in nests_of(stage):
-                lines.append(f"level {level}: for {', '.join(f'i{d} < {n}' for d, n in enumerate(nest.extents))}")
-                names = {term: f"v{position}" for position, term in enumerate(nest.terms)}
-                for term, name in names.items():
-                    what = term.detail if term.kind in (nodes.APPLY, nodes.CONSTANT) else term.kind
-                    source = element(term.buffer, term.access) if term.buffer else str(what)
-                    lines.append(
-                        " ".join([f"    {name}: {term.dtype} =", source, *map(names.__getitem__, term.operands)])
-                    )
-                for store in nest.stores:
-                    lines.append(f"    {element(store.buffer, store.access)} {store.reduction}= {names[store.term]}")
+            body = [f"  {line}" for part in body_of(stage) for line in lines_of(part)]
+            heading = f"level {level}"
+            if isinstance(stage, Tiled):
+                heading += f", in {stage.tiles} tiles; local: {', '.join(sorted(map(named, stage.local))) or 'none'}"
+            lines += [heading, *body]
     return "\n".join(lines) + "\n"
 
 
-def label_of(stages: list[Stage]) -> str:
-    """A few words on the largest of the stages that run together."""
-    if not stages:
-        return "nothing"
-    stage = max(stages, key=lambda x: math.inf if isinstance(x, Routine) else sum(nest.size for nest in nests_of(x)))
-    nests, more = nests_of(stage), f", and {len(stages) - 1} more" if len(stages) > 1 else ""
-    names = [term.detail for nest in nests for term in nest.terms if term.kind == nodes.APPLY]
-    names = list(dict.fromkeys([*(store.reduction for nest in nests for store in nest.reductions), *names]))
-    ops = " ".join(names[:4]) + "..." * (len(names) > 4)
-    if not isinstance(stage, Routine):
-        extents = stage.extents if isinstance(stage, Nest) else max(nests, key=lambda nest: nest.size).extents
-        return f"{ops or 'copy'} over {'x'.join(map(str, extents))}{more}"
-    if not isinstance(shape := stage.detail, Contraction):
-        return f"{type(shape).__name__.lower()} into {stage.result.size}{more}"
+def _points(part: Loops) -> int:
+    if isinstance(part, Nest):
+        return part.size
+    return part.result.size * (part.detail.a_depth.size if isinstance(part.detail, Contraction) else 1)
+
+
+def _routine_label(routine: Routine) -> str:
+    if not isinstance(shape := routine.detail, Contraction):
+        return f"{type(shape).__name__.lower()} into {routine.result.size}"
     batches = f"{shape.a_batches.size} of " * (shape.a_batches.size > 1)
-    return f"product {batches}{shape.a_rows.size}x{shape.a_depth.size}x{shape.columns}{ops and f', then {ops}'}{more}"
+    return f"product {batches}{shape.a_rows.size}x{shape.a_depth.size}x{shape.columns}"
+
+
+def label_of(stages: Sequence[Stage]) -> str:
+    """A few words on the largest of the stages that run together."""
+    parts = [part for stage in stages for part in body_of(stage)]
+    if not parts:
+        return "nothing"
+    part, more = max(parts, key=_points), f", and {len(parts) - 1} more" if len(parts) > 1 else ""
+    if isinstance(stages[0], Tiled):
+        more += f" in {stages[0].tiles} tiles"
+    names = [store.reduction for nest in nests_of(part) for store in nest.reductions]
+    names += [term.detail for nest in nests_of(part) for term in nest.terms if term.kind == nodes.APPLY]
+    names = list(dict.fromkeys(names))
+    ops = " ".join(names[:4]) + "..." * (len(names) > 4)
+    if isinstance(part, Nest):
+        return f"{ops or 'copy'} over {'x'.join(map(str, part.extents))}{more}"
+    return f"{_routine_label(part)}{ops and f', then {ops}'}{more}"

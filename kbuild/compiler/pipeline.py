@@ -5,15 +5,16 @@ import json
 from collections.abc import Callable
 
 from kbuild.compiler.cpu import elf
+from kbuild.compiler.cpu.costs import cost_model
 from kbuild.compiler.cpu.emit_module import write_program
 from kbuild.compiler.cpu.entry_points import static_image
 from kbuild.compiler.cpu.link import link
 from kbuild.compiler.cpu.target import Target
 from kbuild.compiler.dump import describe_graph, describe_stages, label_of
 from kbuild.compiler.llvm import codegen
-from kbuild.compiler.passes.fusion import fuse
 from kbuild.compiler.passes.lower import lower
 from kbuild.compiler.passes.rewrite import rewrite
+from kbuild.compiler.passes.staging import plan_stages
 from kbuild.description import Graph
 
 Dump = Callable[[str, bytes], None]
@@ -23,7 +24,7 @@ def compile_graph(
     name: str, graph: Graph, target: Target, schedule: str | None = None, dump: Dump | None = None
 ) -> dict[str, bytes]:
     """The `.o`, `.so` and `.json`. `schedule` is used for every stage that it fits."""
-    levels = fuse(lower(rewrite(graph)))
+    levels, _ = plan_stages(lower(rewrite(graph)), cost_model(target))
     program = write_program(levels, target, schedule)
     if dump:
         _dump_stages(dump, graph, program.ir, target)

@@ -6,18 +6,23 @@ import random
 
 import pytest
 
+from kbuild.compiler.cpu.costs import cost_model
 from kbuild.compiler.cpu.emit_module import write_program
 from kbuild.compiler.ir.nodes import Buffer
 from kbuild.compiler.passes import plan_memory
-from kbuild.compiler.passes.fusion import fuse
 from kbuild.compiler.passes.lower import lower
+from kbuild.compiler.passes.staging import plan_stages
 from kbuild.description.dtypes import FLOAT32
 from tests.support.describe import Sketch
 from tests.support.native import HOST, assert_right, files_of
 
 
+def levels_of(description):
+    return plan_stages(lower(description.graph), cost_model(HOST)).levels
+
+
 def program_of(description):
-    return write_program(fuse(lower(description.graph)), HOST)
+    return write_program(levels_of(description), HOST)
 
 
 def summed(sketch, x, *axes, name="ReduceSum"):
@@ -146,12 +151,12 @@ def test_long_streams_that_share_nothing_get_their_own_loops(size, nests):
     sketch = Sketch()
     scale = sketch.input([1])
     description = sketch.parse(*(sketch.op("Mul", sketch.input([size]), scale) for _ in range(4)))
-    assert list(map(len, fuse(lower(description.graph)))) == [nests]
+    assert list(map(len, levels_of(description))) == [nests]
     assert assert_right(description).status == "verified"
 
 
 def test_a_sum_of_many_long_inputs_reads_a_few_at_a_time():
     sketch = Sketch()
     description = sketch.parse(sketch.op("AddN", *(sketch.input([20_000]) for _ in range(60))))
-    assert max(len(nest.loads) for (nest,) in fuse(lower(description.graph))) <= 20
+    assert max(len(nest.loads) for (nest,) in levels_of(description)) <= 20
     assert assert_right(description).status == "verified"

@@ -60,8 +60,7 @@ def choose_blocking(shape: Contraction, size: int, target: Target) -> Blocking:
     """`size` is that of an element."""
     tile, depth = _choose_tile(shape, size, target), shape.a_depth.size
     tiles, panels = shape.a_rows.size // tile.line * -(-tile.line // tile.height), -(-shape.columns // tile.columns)
-    # A share of the second level of the cache, which is at least 1 MiB wherever there is AVX-512.
-    room, panel_row = 1 << (19 if target.vector_bytes == 64 else 18), tile.columns * size
+    room, panel_row = target.cache_bytes, tile.columns * size
     jump = abs(shape.a_depth.last_stride) * size
     packs_left = tile.is_even and shape.a_rows.last_stride == 1 and depth * jump > _FIRST_CACHE_BYTES
     packs_left = packs_left and jump * min(panels, 4) >= 2048

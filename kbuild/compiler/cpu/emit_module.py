@@ -9,11 +9,12 @@ from kbuild.compiler.cpu import schedules
 from kbuild.compiler.cpu.frame import Frame, Task
 from kbuild.compiler.cpu.plan import MOST_THREADS
 from kbuild.compiler.cpu.target import Target
-from kbuild.compiler.ir.nest import Routine, Stage, signature
+from kbuild.compiler.ir.nest import Nest
 from kbuild.compiler.ir.nodes import Buffer
+from kbuild.compiler.ir.stages import Stage, signature
 from kbuild.compiler.llvm import conversions
 from kbuild.compiler.llvm.builder import FUNCTION_LINES, Code, Value
-from kbuild.compiler.llvm.index_math import Index, as_value
+from kbuild.compiler.llvm.index_math import Index
 from kbuild.compiler.passes import plan_memory
 
 _LAUNCH_CYCLES = 16_000  # less work than this is done before other threads have woken
@@ -71,7 +72,7 @@ def _threads_for(phase: list[_Work]) -> int:
 
 
 def _is_long(*works: _Work) -> bool:
-    return any(work.task.cycles > _PIECE_CYCLES and isinstance(work.stage, Routine) for work in works)
+    return any(work.task.cycles > _PIECE_CYCLES and not isinstance(work.stage, Nest) for work in works)
 
 
 class _Writer:
@@ -149,22 +150,8 @@ class _Writer:
         self.code.only_if(first < stop, lambda: self._emit(work, first, stop))
 
     def _emit(self, work: _Work, first: Index, stop: Index) -> None:
-        code, task = self.code, work.task
-        if self._repeats[work.key] == 1 or task.cycles < _SMALL_TASK_CYCLES:
-            task.emit(Frame(code, self._pointer), first, stop)
-            return
-        buffers = list(dict.fromkeys(task.buffers))
-        if work.key not in self._functions:
-            self._functions[work.key] = self._define(task, buffers)
-        code.invoke(
-            self._functions[work.key], [as_value(code, first), as_value(code, stop), *map(self._pointer, buffers)]
-        )
-
-    def _define(self, task: Task, buffers: list[Buffer]) -> str:
-        """One function for all the equal tasks, such as those of a model's layers."""
-        code, name = self.code, f"@task{len(self._functions)}"
-        pointers = {buffer: Value(code, f"%buffer{position}", "ptr") for position, buffer in enumerate(buffers)}
-        bounds = [Value(code, "%first", "i64"), Value(code, "%stop", "i64")]
-        parameters = ", ".join(map(str, [*bounds, *pointers.values()]))
-        code.function(f"void {name}({parameters})", lambda: task.emit(Frame(code, pointers.__getitem__), *bounds))
-        return name
+        frame = Frame(self.code, self._pointer, self._functions)
+        if self._repeats[work.key] == 1 or work.task.cycles < _SMALL_TASK_CYCLES:
+            work.task.emit(frame, first, stop)
+        else:
+            work.task.call(work.key, frame, first, stop)

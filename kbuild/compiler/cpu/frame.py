@@ -1,17 +1,18 @@
 """What the code of a stage sees of the function that it is in, and what the kernel sees of a stage."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from kbuild.compiler.cpu.plan import MOST_PIECES
 from kbuild.compiler.ir.nodes import Buffer
 from kbuild.compiler.llvm.builder import Code, Value
-from kbuild.compiler.llvm.index_math import Index
+from kbuild.compiler.llvm.index_math import Index, as_value
 
 
 class Frame(NamedTuple):
     code: Code
     pointer: Callable[[Buffer], Value]
+    functions: dict[Hashable, str]  # those of the module's tasks, by their keys
 
 
 class Task(NamedTuple):
@@ -22,3 +23,18 @@ class Task(NamedTuple):
     cycles: float  # an estimate for all of them, on one thread
     buffers: Sequence[Buffer]
     most_pieces: int = MOST_PIECES  # of one thread's share; fewer if each range of blocks has a cost of its own
+    kept: Sequence[Buffer] = ()  # in a tile: private buffers that outlast it, whose first words start as 0
+
+    def call(self, key: Hashable, frame: Frame, first: Index, stop: Index) -> None:
+        """Runs in a function of its own. Tasks with one key differ only in their buffers, and share the function."""
+        code, buffers = frame.code, list(dict.fromkeys(self.buffers))
+        key = key, isinstance(first, int) and (first, stop)
+        if key not in frame.functions:
+            name = frame.functions[key] = f"@task{len(frame.functions)}"
+            pointers = {buffer: Value(code, f"%buffer{position}", "ptr") for position, buffer in enumerate(buffers)}
+            names = [Value(code, "%first", "i64"), Value(code, "%stop", "i64")]
+            bounds: list[Index] = [first, stop] if isinstance(first, int) and isinstance(stop, int) else [*names]
+            inner = frame._replace(pointer=pointers.__getitem__)
+            parameters = ", ".join(map(str, [*names, *pointers.values()]))
+            code.function(f"void {name}({parameters})", lambda: self.emit(inner, *bounds))
+        code.invoke(frame.functions[key], [as_value(code, first), as_value(code, stop), *map(frame.pointer, buffers)])

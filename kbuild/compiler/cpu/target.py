@@ -23,6 +23,11 @@ class Target(NamedTuple):
         return 32 if self.arch == "aarch64" or self.vector_bytes == 64 else 16
 
     @property
+    def cache_bytes(self) -> int:
+        """A share of the second level of the cache, which is at least 1 MiB wherever there is AVX-512."""
+        return 1 << (19 if self.vector_bytes == 64 else 18)
+
+    @property
     def has_fma(self) -> bool:
         return self.arch == "aarch64" or "fma" in self.features
 

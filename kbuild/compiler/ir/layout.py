@@ -12,6 +12,19 @@ def dense_strides(shape: Sequence[int]) -> list[int]:
     return strides
 
 
+def outer_extents(extents: Sequence[int], parts: int) -> list[int] | None:
+    """How much of each of the first axes it takes to cut a space into equal parts; None if no cut is that regular."""
+    taken = []
+    for extent in extents:
+        if parts == 1:
+            break
+        if extent % parts and parts % extent:
+            return None
+        taken.append(min(extent, parts))
+        parts //= taken[-1]
+    return taken if parts == 1 else None
+
+
 class Access(NamedTuple):
     """Element `offset + sum(stride * index)`, over the dimensions of a loop nest."""
 
@@ -52,6 +65,16 @@ class Layout(NamedTuple):
     @property
     def last_stride(self) -> int:
         return self.axes[-1][1] if self.axes else 0
+
+    def cut(self, parts: int) -> tuple["Layout", "Layout"]:
+        """Where each of so many equal parts starts, and the layout of the first. `outer_extents` must allow it."""
+        extents, strides = [extent for extent, _ in self.axes], [stride for _, stride in self.axes]
+        taken = outer_extents(extents, parts)
+        assert taken is not None
+        for axis, count in enumerate(taken):
+            extents[axis] //= count
+        starts = Layout.of(taken, (extent * stride for extent, stride in zip(extents, strides)))
+        return starts, Layout.of(extents, strides, self.offset)
 
     def follow(self, access: Access, extents: Sequence[int]) -> Access | None:
         """Maps an access to the tensor into one to what it lies in; None if that is not affine.

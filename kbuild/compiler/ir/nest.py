@@ -1,12 +1,12 @@
 """A loop nest: stores and reductions over one space, with every view folded into the address of a load."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from kbuild.compiler.ir import nodes
 from kbuild.compiler.ir.layout import Access, Layout, SplitNeededError, dense_strides
-from kbuild.compiler.ir.nodes import Buffer, Contraction, Node, Scan, Scatter
+from kbuild.compiler.ir.nodes import Buffer, Node
 from kbuild.compiler.llvm.conversions import computed_size
 from kbuild.compiler.llvm.elementwise import weight_of
 from kbuild.description.dtypes import BOOL, DType
@@ -87,50 +87,14 @@ class Nest:
         """Of the widest type that it computes in. Booleans are as wide as what they meet."""
         return max((computed_size(term.dtype) for term in self.terms if term.dtype != BOOL), default=1)
 
-
-class Routine(NamedTuple):
-    """A stage with loops of its own."""
-
-    detail: Contraction | Scan | Scatter
-    operands: list[Buffer]
-    result: Buffer
-    epilogue: Nest | None = None  # takes each element of `result`, which then never exists in memory
-
-
-class Chain(NamedTuple):
-    """Nests in order, which can all be run for one of `rows` before the next, since no row reads another's results."""
-
-    nests: list[Nest]
-    rows: int
-
-
-Stage = Nest | Routine | Chain
-
-
-def nests_of(stage: Stage) -> list[Nest]:
-    if isinstance(stage, Routine):
-        return [stage.epilogue] if stage.epilogue else []
-    return stage.nests if isinstance(stage, Chain) else [stage]
-
-
-def signature(stage: Stage) -> Hashable:
-    """Equal for stages that do the same to different buffers."""
-    numbers: dict[object, int] = {}
-
-    def of_buffer(x: Buffer | None) -> Hashable:
-        return x and (numbers.setdefault(x, len(numbers)), x.dtype.name, x.size, x.is_scratch, x.is_private)
-
-    def of_nest(nest: Nest) -> Hashable:
-        place = {term: position for position, term in enumerate(nest.terms)}
-        terms = tuple(
-            (t.kind, t.dtype.name, repr(t.detail), t.access, of_buffer(t.buffer), *map(place.get, t.operands))
-            for t in nest.terms
-        )
-        stores = tuple((place[x.term], of_buffer(x.buffer), x.access, x.reduction) for x in nest.stores)
-        return tuple(nest.extents), nest.in_place, terms, stores
-
-    own = (stage.detail, *map(of_buffer, (*stage.operands, stage.result))) if isinstance(stage, Routine) else ()
-    return type(stage).__name__, own, getattr(stage, "rows", 0), tuple(map(of_nest, nests_of(stage)))
+    def moved(self, extents: Sequence[int], move: Callable[[Buffer | None, Access], tuple[Any, Access]]) -> "Nest":
+        """The same body over other loops. `move` gives each buffer and access their replacements."""
+        terms: dict[Term, Term] = {}
+        for term in self.terms:
+            buffer, access = move(term.buffer, term.access) if term.access.strides else (None, term.access)
+            terms[term] = Term(term.kind, term.dtype, [terms[x] for x in term.operands], term.detail, access, buffer)
+        stores = [Store(terms[x.term], *move(x.buffer, x.access), x.reduction) for x in self.stores]
+        return Nest(extents, list(terms.values()), stores, self.in_place)
 
 
 class NotAffineError(Exception):

@@ -23,7 +23,7 @@ IN_MEMORY = frozenset({MEMORY, ASSEMBLE, REDUCE, ROUTINE})
 class Buffer:
     """Memory: an argument of the kernel, a table of constants, or else a part of the workspace."""
 
-    __slots__ = ("argument", "dtype", "is_private", "size", "values")
+    __slots__ = ("argument", "dtype", "is_input", "is_private", "size", "values")
 
     def __init__(
         self,
@@ -32,11 +32,13 @@ class Buffer:
         argument: int | None = None,
         values: tuple[Number, ...] | None = None,
         is_private: bool = False,
+        is_input: bool = False,
     ) -> None:
         self.dtype = dtype
         self.size = size
         self.argument = argument  # its position among the inputs and outputs
         self.values = values
+        self.is_input = is_input  # a read of it means its value before the call, even if the kernel writes into it
         self.is_private = is_private  # each thread has its own, which lasts for one task
 
     @property

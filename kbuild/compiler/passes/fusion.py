@@ -1,192 +1,133 @@
-"""Decides which nodes go through memory, and groups the rest into stages.
+"""Fuses materialised nodes into loop nests, and gives products their epilogues."""
 
-Stages come in levels. A stage reads only what earlier levels wrote, so the stages of one level can run side by side.
-"""
-
-from collections import defaultdict
+import functools
+from collections import defaultdict, deque
+from collections.abc import Iterator, Set
 
 from kbuild.compiler.ir import nodes
 from kbuild.compiler.ir.layout import Layout
-from kbuild.compiler.ir.nest import Nest, NotAffineError, Routine, Sink, Stage, Term, build_nest
-from kbuild.compiler.ir.nodes import Buffer, Dataflow, Node, Result
-from kbuild.compiler.llvm.elementwise import weight_of
-from kbuild.compiler.passes.hazards import overwritten_too_soon
-from kbuild.compiler.passes.merging import merge_stages
+from kbuild.compiler.ir.nest import Nest, NotAffineError, Sink, build_nest
+from kbuild.compiler.ir.nodes import Buffer, Dataflow, Node
+from kbuild.compiler.ir.stages import Loops, Routine
+from kbuild.compiler.passes.costs import CostModel
+from kbuild.compiler.passes.groups import Group, Reads, cuts_of, judge
+from kbuild.compiler.passes.materialise import materialise
 
-# LLVM's time grows faster than a function's length, so a graph is cut after this much weight.
-_EPOCH_WEIGHT = 320
-# An expression up to this weight is computed again rather than stored: for a later level, and behind a view.
-_CHEAP_AGAIN = 8
-_CHEAP_BEHIND_VIEW = 64
-_LONG_STREAM, _FEW_STREAMS = 1 << 14, 6
-_MOST_STREAMS = 16  # a prefetcher follows no more, so a graph that reads more long inputs is cut too
+_NEIGHBOURS = 4  # of the earlier readers of a tensor, only the latest are tried
 
 
-def fuse(dataflow: Dataflow) -> list[list[Stage]]:
-    isolated: set[Node] = set()
-    deferred: set[Buffer] = set()
-    while True:
-        fusion = _Fusion(dataflow, isolated, deferred)
-        if fusion.culprits:
-            assert not isolated.issuperset(fusion.culprits)
-            isolated.update(fusion.culprits)
-        elif overwritten := overwritten_too_soon(fusion.levels, dataflow.results):
-            assert not deferred.issuperset(overwritten)
-            deferred.update(overwritten)
-        else:
-            return merge_stages(fusion.levels)
+class Fusion:
+    """One attempt. If it finds `culprits`, whose addresses fit no loops, the next attempt must have them `isolated`.
 
+    An isolated node gets loops of its own. A `deferred` input is written by a copy, after all other work.
+    """
 
-class _Fusion:
-    """One attempt. `isolated` nodes get a stage of their own; `deferred` inputs are written after everything else."""
-
-    def __init__(self, dataflow: Dataflow, isolated: set[Node], deferred: set[Buffer]) -> None:
-        self._isolated = isolated
-        self._level: dict[Node, int] = {}  # where it is computed; -1 for what is there from the start
-        self._weight: dict[Node, int] = {}  # of the expression, counted as a tree
-        self._homes: dict[Node, Buffer] = {}
-        self._sinks: dict[int, list[Sink]] = defaultdict(list)
-        self._stages: dict[int, list[Stage]] = defaultdict(list)
+    def __init__(self, dataflow: Dataflow, costs: CostModel, isolated: Set[Node], deferred: Set[Buffer]) -> None:
+        self._costs, self._isolated = costs, isolated
+        self._buffers: dict[Node, Buffer] = {}
+        self._makers: dict[Node, list[Group]] = defaultdict(list)
+        self._readers: dict[Node, list[Group]] = defaultdict(list)
+        self._neighbours: dict[object, deque[Group]] = defaultdict(lambda: deque(maxlen=_NEIGHBOURS))
+        self._groups: list[Group] = []
         self.culprits: list[Node] = []
 
-        copies = [result for result in dataflow.results if not self._becomes_home(result)]
-        # A cut ahead of a write into an input would cost a copy.
-        self._assign_levels(dataflow.nodes, may_cut_streams=not any(result.in_place for result in copies))
-        late = [result for result in copies if result.buffer in deferred]
-        for result in late:
-            self._store(result.node)
-        for node, home in self._homes.items():
-            self._produce(node, home)
-        last = max(self._level.values(), default=0) + 2
-        for result in copies:
-            level = last if result.buffer in deferred else max(0, self._ready(result.node))
-            self._sinks[level].append(Sink(result.node, result.buffer, result.layout, "", result.in_place))
-        for level, sinks in self._sinks.items():
-            for group in self._grouped(sinks):
-                self._add_nests(level, group)
-        self.levels = [self._stages[level] for level in sorted(self._stages)]
+        copies: list[Sink] = []
+        for node, buffer, layout, in_place in dataflow.results:
+            if in_place or node in self._buffers or node.buffer or buffer.size != node.size:
+                copies.append(Sink(node, buffer, layout, "", in_place))
+            else:
+                self._buffers[node] = buffer
+        self._stored = materialise(dataflow, [*self._buffers, *isolated], costs)
+        for node in dataflow.nodes:
+            if node in self._stored:
+                self._buffers.setdefault(node, node.buffer or Buffer(node.dtype, node.size))
+                self._produce(node)
+        late = [self._deferred(sink) for sink in copies if sink.buffer in deferred]
+        for sink in sorted((x for x in copies if x.buffer not in deferred), key=lambda x: x.in_place):
+            self._add(sink)
+        groups = sorted((group for group in self._groups if not group.merged_into), key=lambda group: group.level)
+        self._stage_of = {group: stage for group in groups if (stage := self._build(group))}
+        self.stages = list(self._stage_of.values())  # each after those that it reads
+        self.last_copies = [build_nest([sink], lambda node: node.buffer) for sink in late]
 
-    def _becomes_home(self, result: Result) -> bool:
-        if result.in_place or result.node in self._homes or result.buffer.size != result.node.size:
-            return False
-        self._homes[result.node] = result.buffer
-        return True
+    def refusals(self) -> Iterator[tuple[Loops, Loops, str]]:
+        """Each producer and consumer that do not share a nest, and why."""
+        for group, stage in self._stage_of.items():
+            for producer in group.before:
+                verdict = judge(producer, group, self._costs)
+                reason = verdict if isinstance(verdict, str) else "another stage has to run between them"
+                yield self._stage_of[producer], stage, reason
 
-    def _store(self, node: Node) -> None:
-        if node not in self._homes:
-            self._homes[node] = Buffer(node.dtype, node.size)
+    def _deferred(self, sink: Sink) -> Sink:
+        waiting = Node(nodes.MEMORY, sink.node.dtype, sink.node.size)
+        waiting.buffer = Buffer(waiting.dtype, waiting.size)
+        self._add(Sink(sink.node, waiting.buffer, Layout.dense(waiting.size)))
+        return sink._replace(node=waiting)
 
-    def _is_fused(self, node: Node) -> bool:
-        return node.kind not in nodes.IN_MEMORY and node not in self._isolated
-
-    def _ready(self, node: Node) -> int:
-        """The first level that can use it."""
-        return self._level[node] + (not self._is_fused(node))
-
-    def _assign_levels(self, ordered: list[Node], may_cut_streams: bool) -> None:
-        floor = top = spent = 0
-        streams: set[Node] = set()
-        for node in ordered:
-            if node.kind == nodes.MEMORY:
-                self._level[node], self._weight[node] = -1, 1
-                continue
-            own = weight_of(node.detail, node.dtype) if node.kind == nodes.APPLY else int(node.kind != nodes.CONSTANT)
-            spent += own
-            if may_cut_streams and node.size >= _LONG_STREAM:
-                streams.update(x for x in node.operands if x.kind == nodes.MEMORY and x.size == node.size)
-            if spent > _EPOCH_WEIGHT or len(streams) > _MOST_STREAMS:
-                floor, spent, streams = top + 1, own, set()
-            loaded = [self._must_load(node, position) for position in range(len(node.operands))]
-            level = floor
-            for operand, must_load in zip(node.operands, loaded):
-                level = max(level, self._level[operand] + 1 if must_load else self._ready(operand))
-            for operand, must_load in zip(node.operands, loaded):
-                earlier = self._level[operand] < level
-                cheap = _CHEAP_AGAIN if self._level[operand] >= floor else 2
-                if operand.kind != nodes.MEMORY and (must_load or (earlier and self._weight[operand] > cheap)):
-                    self._store(operand)
-                own += 1 if earlier and operand in self._homes else self._weight[operand]
-            if not self._is_fused(node):
-                self._store(node)
-            self._level[node], self._weight[node] = level, min(own, _EPOCH_WEIGHT) if self._is_fused(node) else 1
-            top = max(top, level)
-
-    def _must_load(self, node: Node, position: int) -> bool:
-        if node.kind in (nodes.ROUTINE, nodes.LOOKUP):
-            return node.kind == nodes.ROUTINE or position == 1 or self._weight[node.operands[0]] > _CHEAP_BEHIND_VIEW
-        if node.kind != nodes.VIEW:
-            return False
-        source = node.operands[0]
-        weight = self._weight[source]
-        if source.size == 1 or weight <= 2:  # hoisted out of every loop, or hardly more than a load
-            return False
-        row, stride = node.detail.axes[-1] if node.detail.axes else (1, 0)
-        hoisted = stride == 0 and row >= 32
-        repeated = node.size >= 2 * source.size and node.size > 1024 and not hoisted
-        return weight > (4 if repeated else _CHEAP_BEHIND_VIEW)
-
-    def _buffer_at(self, node: Node, level: int) -> Buffer | None:
-        """An input has a home too when it is copied, and may have been overwritten by the time the copy is read."""
-        return (self._homes.get(node) if max(0, self._level[node]) < level else None) or node.buffer
-
-    def _produce(self, node: Node, home: Buffer) -> None:
-        level = max(0, self._level[node])
+    def _produce(self, node: Node) -> None:
+        buffer = self._buffers[node]
         if node.kind == nodes.ROUTINE:
-            operands = [operand.buffer or self._homes[operand] for operand in node.operands]
-            self._stages[level].append(Routine(node.detail, operands, home))
+            group = Group((maker for x in node.operands for maker in self._makers[x]), node.size)
+            group.routine, group.computed = node, {node}
+            group.loads = {(x, (Layout(()),)): None for x in node.operands}  # in an order of its own
+            self._register(group, node)
         elif node.kind == nodes.REDUCE:
-            self._sinks[level].append(Sink(node.operands[0], home, node.detail.layout, node.detail.name))
+            self._add(Sink(node.operands[0], buffer, node.detail.layout, node.detail.name), node)
         elif node.kind == nodes.ASSEMBLE:
-            self._sinks[level] += [Sink(piece, home, layout) for piece, layout in zip(node.operands, node.detail)]
-        else:
-            self._sinks[level].append(Sink(node, home, Layout.dense(node.size)))
+            for piece, layout in zip(node.operands, node.detail):
+                self._add(Sink(piece, buffer, layout), node)
+        elif node.kind != nodes.MEMORY:
+            self._add(Sink(node, buffer, Layout.dense(node.size)), node)
 
-    def _grouped(self, sinks: list[Sink]) -> list[list[Sink]]:
-        """Sinks of one size share loops, if they reduce alike."""
-        groups: dict[object, list[Sink]] = defaultdict(list)
-        reduced_as: dict[int, Layout] = {}
-        for sink in sinks:
-            if sink.reduction:
-                reduced_as.setdefault(sink.node.size, sink.layout)
-        for sink in sinks:
-            size = sink.node.size
-            alone = sink.node in self._isolated and not sink.reduction
-            groups[sink if alone else (size, sink.layout if sink.reduction else reduced_as.get(size))].append(sink)
-        most = _EPOCH_WEIGHT  # a concatenation can bring any number
-        return [group[start : start + most] for group in groups.values() for start in range(0, len(group), most)]
+    def _add(self, sink: Sink, made: Node | None = None) -> None:
+        reads, size = Reads(sink.node, self._stored, made is sink.node), sink.node.size
+        group = Group((maker for node, _ in reads.loads for maker in self._makers[node]), size)
+        group.sinks, group.loads, group.weight, group.is_turned = [sink], reads.loads, reads.weight, reads.is_turned
+        group.cuts, group.reduction = reads.cuts | cuts_of(sink.layout), sink.layout if sink.reduction else None
+        group.in_place, group.is_alone = sink.in_place, bool(self._isolated) and self._touches_isolated(sink, reads)
+        if made:
+            (group.computed if made is sink.node else group.finished_late).add(made)
+        self._register(group, made)
+        keys = [*((size, load) for load in reads.loads), *[size] * sink.in_place]
+        neighbours = [other for key in keys for other in reversed(self._neighbours[key])]
+        for key in keys:
+            self._neighbours[key].append(group)
+        group.merge_greedily(neighbours, functools.partial(judge, costs=self._costs))
 
-    def _add_nests(self, level: int, sinks: list[Sink]) -> None:
+    def _touches_isolated(self, sink: Sink, reads: Reads) -> bool:
+        return sink.node in self._isolated or any(node in self._isolated for node, _ in reads.loads)
+
+    def _register(self, group: Group, made: Node | None) -> None:
+        self._groups.append(group)
+        for node, _ in group.loads:
+            self._readers[node].append(group)
+        if made:
+            self._makers[made].append(group)
+
+    def _is_internal(self, node: Node, group: Group) -> bool:
+        return self._buffers[node].is_scratch and all(reader.current() is group for reader in self._readers[node])
+
+    def _build(self, group: Group) -> Loops | None:
+        product = group.routine
+        internal = {self._buffers[node] for node in group.computed if self._is_internal(node, group)}
+        sinks = [sink for sink in group.sinks if sink.buffer not in internal]
+        if not product:
+            return self._nest(group, sinks, {})
+        operands, result = [self._buffers[x] for x in product.operands], self._buffers[product]
+        if not sinks:
+            return Routine(product.detail, operands, result)
+        if result not in internal:
+            sinks.append(Sink(product, result, Layout.dense(product.size)))
+        in_registers = Buffer(product.dtype, product.size)
+        epilogue = self._nest(group, sinks, {product: in_registers})
+        if epilogue and epilogue.extents[-1] % product.detail.columns:  # a view of a view has cut the rows
+            self.culprits.append(product)
+        return Routine(product.detail, operands, in_registers, epilogue)
+
+    def _nest(self, group: Group, sinks: list[Sink], own: dict[Node, Buffer]) -> Nest | None:
         try:
-            nest = build_nest(sinks, lambda node: self._buffer_at(node, level))
+            return build_nest(sinks, lambda node: own.get(node) if node in group.computed else self._buffers.get(node))
         except NotAffineError as error:
-            if len(sinks) == 1:
-                self.culprits += error.culprits
-                return
-            parts = [[sink] for sink in sinks]
-        else:
-            parts = _independent_parts(nest, sinks)
-            if len(parts) == 1:
-                self._stages[level].append(nest)
-                return
-        for part in parts:
-            self._add_nests(level, part)
-
-
-def _independent_parts(nest: Nest, sinks: list[Sink]) -> list[list[Sink]]:
-    """Long streams evict one another from the cache, so those that share nothing get their own loops."""
-    if nest.in_place or nest.size < _LONG_STREAM or len(sinks) == 1 or len(nest.loads) + len(sinks) <= _FEW_STREAMS:
-        return [sinks]
-    leaders: dict[Term, Term] = {}
-
-    def leader(term: Term) -> Term:
-        while term in leaders:
-            term = leaders[term]
-        return term
-
-    for term in nest.terms:
-        for operand in {leader(operand) for operand in term.operands if operand.dims} - {term}:
-            leaders[operand] = term
-    parts: dict[Term, list[Sink]] = defaultdict(list)
-    for sink, store in zip(sinks, nest.stores):
-        parts[leader(store.term)].append(sink)
-    return list(parts.values())
+            new = [node for node in error.culprits if node not in self._isolated]
+            self.culprits += new or [sink.node for sink in group.sinks]
+            return None

@@ -16,9 +16,9 @@ def lower(graph: Graph) -> Dataflow:
     return _Lowering().run(graph)
 
 
-def _buffer_for(tensor: Tensor, argument: int) -> Buffer:
+def _buffer_for(tensor: Tensor, argument: int, is_input: bool = False) -> Buffer:
     part = PART_OF.get(tensor.dtype)
-    return Buffer(part, 2 * tensor.size, argument) if part else Buffer(tensor.dtype, tensor.size, argument)
+    return Buffer(part or tensor.dtype, tensor.size * (2 if part else 1), argument, is_input=is_input)
 
 
 def _part_layouts(tensor: Tensor) -> list[Layout]:
@@ -39,7 +39,7 @@ class _Lowering:
         self._parts: dict[int, Sequence[Node]] = {}
 
     def run(self, graph: Graph) -> Dataflow:
-        inputs = [_buffer_for(tensor, position) for position, tensor in enumerate(graph.inputs)]
+        inputs = [_buffer_for(tensor, position, True) for position, tensor in enumerate(graph.inputs)]
         for tensor, buffer in zip(graph.inputs, inputs):
             memory = self._memory(buffer)
             self._parts[tensor.id] = [self._view(memory, layout) for layout in _part_layouts(tensor)]

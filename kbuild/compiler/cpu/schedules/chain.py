@@ -1,35 +1,78 @@
-"""Runs each step of a softmax, a layer norm or the like on a few rows, while they are in the cache. Fits chains."""
+"""Runs a chain of nests and products on one tile at a time, while its data is in the cache. Fits tiled stages.
 
-from kbuild.compiler.cpu.emit_loops import TiledLoops, Tiling
+Each part of the chain gets its own best schedule for one tile.
+"""
+
+from kbuild.compiler.cpu import schedules
 from kbuild.compiler.cpu.frame import Frame, Task
-from kbuild.compiler.cpu.schedules.common import estimate, vector_width
 from kbuild.compiler.cpu.target import Target
-from kbuild.compiler.ir.nest import Chain, Nest, Stage
+from kbuild.compiler.ir.layout import Layout
+from kbuild.compiler.ir.nodes import Buffer
+from kbuild.compiler.ir.stages import Routine, Stage, Tiled, signature
+from kbuild.compiler.ir.tiles import one_tile
+from kbuild.compiler.llvm import conversions
 from kbuild.compiler.llvm.builder import Value
-from kbuild.compiler.llvm.index_math import Index, count, plus
+from kbuild.compiler.llvm.index_math import Index, count, locate
+from kbuild.compiler.passes import plan_memory
+from kbuild.description.dtypes import UINT8
 
-_ELEMENTS = 2048  # of each nest in a block
+_MOST_INLINED = 4  # a longer chain calls a function for each part, which equal parts share
 
 
 def schedule(stage: Stage, target: Target) -> list[Task] | None:
-    if not isinstance(stage, Chain):
-        return None
-    rows_in_block = max(1, _ELEMENTS * stage.rows // max(nest.size for nest in stage.nests))
-    steps = [_step(nest, nest.extents[0] // stage.rows * rows_in_block, target) for nest in stage.nests]
-
-    def emit(frame: Frame, first: Index, stop: Index) -> None:
-        def block(number: Index, _: list[Value]) -> None:
-            for step in steps:
-                step.emit(frame, number, plus(number, 1))
-
-        count(frame.code, first, stop, 1, block)
-
-    buffers = [buffer for step in steps for buffer in step.buffers]
-    return [Task(emit, steps[0].blocks, sum(step.cycles for step in steps), buffers)]
+    return [_Chain(stage, target).task()] if isinstance(stage, Tiled) else None
 
 
-def _step(nest: Nest, tile: int, target: Target) -> Task:
-    last = len(nest.extents) - 1
-    width = vector_width(nest, last, target) if last else 1  # a vector along the rows would leave its block
-    tiling = Tiling([(0, tile)], [*nest.kept, *nest.reduced], last, width)
-    return TiledLoops(nest, tiling).task(estimate(nest, tiling, target))
+class _Chain:
+    def __init__(self, stage: Tiled, target: Target) -> None:
+        self._stage = stage
+        self._windows: dict[tuple[Buffer, Layout], Buffer] = {}
+        parts = [one_tile(part, stage.tiles, self._window) for part in stage.body]
+        self._tasks = [
+            ((signature(part), "tile", position), task)
+            for part in parts
+            for position, task in enumerate(schedules.choose(part, target)[1])
+        ]
+        self._inlines = len(parts) <= _MOST_INLINED and not any(isinstance(part, Routine) for part in parts)
+        self._outer = {window: place for place, window in self._windows.items() if place[0] not in stage.local}
+        self._kept = [buffer for _, task in self._tasks for buffer in task.kept]
+        lives = [[x for x in task.buffers if x not in self._outer] for _, task in self._tasks]
+        self._offsets, size = plan_memory.place([self._kept, *lives, self._kept])
+        self._private = Buffer(UINT8, size, is_private=True)
+
+    def _window(self, buffer: Buffer, starts: Layout) -> Buffer:
+        if (buffer, starts) not in self._windows:
+            tiles = self._stage.tiles
+            size = buffer.size // tiles if starts.axes == ((tiles, buffer.size / tiles),) else buffer.size
+            self._windows[buffer, starts] = Buffer(buffer.dtype, size, buffer.argument)
+        return self._windows[buffer, starts]
+
+    def task(self) -> Task:
+        tiles = self._stage.tiles
+        shared = [self._outer[x][0] for _, task in self._tasks for x in task.buffers if x in self._outer]
+        task = Task(self._emit, tiles, tiles * sum(task.cycles for _, task in self._tasks), [*shared, self._private])
+        return task._replace(most_pieces=min(task.most_pieces, max(1, tiles // 4)))
+
+    def _emit(self, frame: Frame, first: Index, stop: Index) -> None:
+        code = frame.code
+
+        def private(buffer: Buffer) -> Value:
+            return code.offset(frame.pointer(self._private), self._offsets[buffer], "i8")
+
+        def tile(number: Index, _: list[Value]) -> None:
+            def shared(buffer: Buffer, starts: Layout) -> Value:
+                element = conversions.stored_element(buffer.dtype)
+                return code.offset(frame.pointer(buffer), locate(number, starts), element)
+
+            for key, task in self._tasks:
+                used = dict.fromkeys(task.buffers)
+                pointers = {x: shared(*self._outer[x]) if x in self._outer else private(x) for x in used}
+                inner = frame._replace(pointer=pointers.__getitem__)
+                if self._inlines:
+                    task.emit(inner, 0, task.blocks)
+                else:
+                    task.call(key, inner, 0, task.blocks)
+
+        for buffer in self._kept:
+            code.store(private(buffer), code.constant(0, "i64"))
+        count(code, first, stop, 1, tile)

@@ -7,8 +7,9 @@ from kbuild.compiler.cpu.frame import Task
 from kbuild.compiler.cpu.target import Target
 from kbuild.compiler.ir import nodes
 from kbuild.compiler.ir.layout import Access, dense_strides
-from kbuild.compiler.ir.nest import Nest, Store, Term
+from kbuild.compiler.ir.nest import Nest, Store
 from kbuild.compiler.ir.nodes import Buffer
+from kbuild.compiler.ir.tiles import combining_nest
 from kbuild.description.graph import TRANSCENDENTAL
 
 BLOCK = 8192  # elements: enough to hide the cost of finding a block, and few enough to share out evenly
@@ -105,17 +106,13 @@ def tasks_for(nest: Nest, tiling: Tiling, target: Target, extra_cycles: float = 
     parts = math.prod(tiles for (dim, _), tiles in zip(tiling.grid, loops.tile_counts) if dim in nest.reduced)
     if parts == 1:
         return [loops.task(cycles)]
-    stores = [store for store in nest.stores if not store.reduction]
     size = nest.reductions[0].buffer.size
-    extents, along, into = ([parts, size], (size, 1), (0, 1)) if size > 1 else ([parts], (1,), (0,))
-    combined = []
-    for store in nest.reductions:
-        partials = Buffer(store.buffer.dtype, parts * size)
-        stores.append(store._replace(buffer=partials, access=Access(0, (*store.access.strides, size))))
-        term = Term(nodes.MEMORY, partials.dtype, access=Access(0, along), buffer=partials)
-        combined.append(Store(term, store.buffer, Access(0, into), store.reduction))
-    first = Nest(nest.extents, nest.terms, stores, nest.in_place)
-    second = Nest(extents, [store.term for store in combined], combined)
+    partial = [
+        store._replace(buffer=Buffer(store.buffer.dtype, parts * size), access=Access(0, (*store.access.strides, size)))
+        for store in nest.reductions
+    ]
+    first = Nest(nest.extents, nest.terms, [*(x for x in nest.stores if not x.reduction), *partial], nest.in_place)
+    second = combining_nest([store.buffer for store in partial], nest.reductions)
     return [TiledLoops(first, tiling).task(cycles), _combine(second, target)]
 
 

@@ -13,8 +13,9 @@ from kbuild.compiler.cpu.emit_expressions import Evaluator, Lanes
 from kbuild.compiler.cpu.frame import Frame, Task
 from kbuild.compiler.cpu.target import Target
 from kbuild.compiler.ir.layout import Layout
-from kbuild.compiler.ir.nest import Nest, Routine, Stage
+from kbuild.compiler.ir.nest import Nest
 from kbuild.compiler.ir.nodes import Buffer, Contraction
+from kbuild.compiler.ir.stages import Routine, Stage
 from kbuild.compiler.llvm import conversions
 from kbuild.compiler.llvm.builder import Value, type_of
 from kbuild.compiler.llvm.index_math import (
@@ -28,6 +29,7 @@ from kbuild.compiler.llvm.index_math import (
     power_of_two_above,
     times,
 )
+from kbuild.description.dtypes import INT64
 
 _LINE_BYTES = 64
 
@@ -70,13 +72,18 @@ class _Product:
         self.right = private(plan.packs_right * plan.strip * plan.chunk_depth * tile.vectors * self.width)
         self.left = private(plan.packed_tiles * plan.chunk_depth * tile.height)
         self.partial = private((plan.chunks > 1) * plan.band * plan.strip * tile.height * tile.vectors * self.width)
+        # In a chain, the copy of the right operand serves the next tile too if it is whole. This says where it is from.
+        is_whole = shape.a_batches.size * plan.strips * plan.chunks == 1
+        self.source = Buffer(INT64, 1, is_private=True) if stage.right_repeats and self.right and is_whole else None
 
     def task(self) -> Task:
         written = [x for x in self.epilogue.buffers if x is not self.result] if self.epilogue else [self.result]
-        buffers = [self.a, self.b, *written, *filter(None, (self.right, self.left, self.partial))]
+        buffers = [self.a, self.b, *written, *filter(None, (self.right, self.left, self.partial, self.source))]
         task = Task(self._emit, self.blocks, self.cycles, buffers)
         if not self.right:
             return task
+        if self.source:
+            return task._replace(kept=(self.source, self.right))
         # A piece that starts within a strip copies that strip again.
         rows, strips = self.shape.a_rows.size, self.blocks // self.plan.tiles
         return task._replace(most_pieces=min(task.most_pieces, max(1, strips // 8, strips * rows // 2048)))
@@ -121,8 +128,13 @@ class _Product:
         left = self._at(self.frame.pointer(self.a), locate(batch, shape.a_batches))
         depth = plus(times(chunk.first_run, plan.run), chunk.first_step)
         right = self._at(self.frame.pointer(self.b), plus(locate(batch, shape.b_batches), times(depth, shape.b_depth)))
-        if self.right:
-            self._pack_right(right, first_panel, panels, times(chunk.runs, chunk.steps))
+        pack = functools.partial(self._pack_right, right, first_panel, panels, times(chunk.runs, chunk.steps))
+        if self.source:
+            source, address = self.frame.pointer(self.source), right.convert("ptrtoint", "i64")
+            code.only_if(~code.load(source, "i64").equals(address), pack)
+            code.store(source, address)
+        elif self.right:
+            pack()
 
         def one_tile(group: Index, tile: Index, _: list[Value]) -> None:
             top = self._top_row(plus(first, tile))

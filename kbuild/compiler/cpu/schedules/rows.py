@@ -6,7 +6,8 @@ from kbuild.compiler.cpu.emit_loops import Tiling
 from kbuild.compiler.cpu.frame import Task
 from kbuild.compiler.cpu.schedules.common import BLOCK, cover, round_up, streamed_stores, tasks_for, vector_width
 from kbuild.compiler.cpu.target import Target
-from kbuild.compiler.ir.nest import Nest, Stage
+from kbuild.compiler.ir.nest import Nest
+from kbuild.compiler.ir.stages import Stage
 
 _FEW_RESULTS = 16
 

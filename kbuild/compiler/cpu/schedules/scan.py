@@ -3,8 +3,8 @@
 from kbuild.compiler.cpu import vector_memory
 from kbuild.compiler.cpu.frame import Frame, Task
 from kbuild.compiler.cpu.target import Target
-from kbuild.compiler.ir.nest import Routine, Stage
 from kbuild.compiler.ir.nodes import Scan
+from kbuild.compiler.ir.stages import Routine, Stage
 from kbuild.compiler.llvm import conversions, elementwise
 from kbuild.compiler.llvm.builder import Value
 from kbuild.compiler.llvm.index_math import Index, count, digits, least, plus, times

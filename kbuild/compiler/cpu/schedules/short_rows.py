@@ -12,7 +12,8 @@ from kbuild.compiler.cpu.schedules.common import BLOCK, memory_cycles, round_up
 from kbuild.compiler.cpu.target import Target
 from kbuild.compiler.cpu.vector_memory import positions
 from kbuild.compiler.ir import nodes
-from kbuild.compiler.ir.nest import Nest, Stage, Term
+from kbuild.compiler.ir.nest import Nest, Term
+from kbuild.compiler.ir.stages import Stage
 from kbuild.compiler.llvm.builder import Value
 from kbuild.compiler.llvm.index_math import power_of_two_above
 

@@ -11,7 +11,8 @@ from kbuild.compiler.cpu.frame import Task
 from kbuild.compiler.cpu.schedules.common import estimate, round_up, tasks_for
 from kbuild.compiler.cpu.target import Target
 from kbuild.compiler.ir import nodes
-from kbuild.compiler.ir.nest import Nest, Stage, Term
+from kbuild.compiler.ir.nest import Nest, Term
+from kbuild.compiler.ir.stages import Stage
 from kbuild.compiler.llvm import conversions
 from kbuild.compiler.llvm.builder import Value
 from kbuild.compiler.llvm.index_math import Index, count, least, plus

@@ -1,0 +1,148 @@
+"""Cuts a nest or a product into tiles along its outermost loops."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from kbuild.compiler.ir import nodes
+from kbuild.compiler.ir.layout import Access, Layout, dense_strides, outer_extents
+from kbuild.compiler.ir.nest import Nest, Store, Term
+from kbuild.compiler.ir.nodes import Buffer, Contraction
+from kbuild.compiler.ir.stages import Loops, Routine, nests_of
+
+# From a buffer and where each tile starts in it, a buffer that stands for the current tile's view of it.
+Window = Callable[[Buffer, Layout], Buffer]
+Axes = Sequence[tuple[int, int]]
+
+
+def outer_loops(nest: Nest) -> Sequence[int]:
+    """The extents that tiles may cut: all kept or all reduced, and with no `Iota` along them."""
+    counted = 0
+    for term in nest.terms:
+        counted |= term.dims * (term.kind == nodes.IOTA)
+    unlike = (d for d in range(len(nest.extents)) if counted >> d & 1 or (d in nest.kept) != (0 in nest.kept))
+    return nest.extents[: next(unlike, None)]
+
+
+def can_cut(stage: Loops, tiles: int) -> bool:
+    if any(outer_extents(outer_loops(nest), tiles) is None for nest in nests_of(stage)):
+        return False
+    if isinstance(stage, Nest):
+        return not stage.in_place
+    if not isinstance(shape := stage.detail, Contraction):
+        return False
+    operands = (_left_rows(shape), _right_rows(shape))
+    return all(outer_extents([extent for extent, _ in axes], tiles) is not None for axes in operands)
+
+
+def _left_rows(shape: Contraction) -> Axes:
+    return (*shape.a_batches.axes, *shape.a_rows.axes)
+
+
+def _right_rows(shape: Contraction) -> Axes:
+    return (*shape.b_batches.axes, (shape.a_rows.size, 0))
+
+
+def grains(stage: Loops) -> Iterator[tuple[Buffer, int]]:
+    """For each access: with any number of tiles that divides this, tile `n` stays in the `n`th part of the buffer."""
+    product = None
+    if isinstance(stage, Routine) and isinstance(shape := stage.detail, Contraction):
+        (left, right), product = stage.operands, stage.result
+        yield left, _grain(left, _left_rows(shape), shape.a_depth.axes, shape.a_batches.offset)
+        matrix = [(shape.a_depth.size, shape.b_depth), (shape.columns, shape.b_columns)]
+        yield right, _grain(right, _right_rows(shape), matrix, shape.b_batches.offset)
+        if not stage.epilogue:
+            yield product, product.size // shape.columns
+    for nest in nests_of(stage):
+        accesses = [(x.buffer, x.access, x.kind) for x in nest.loads if x.buffer is not product]
+        for buffer, access, kind in accesses + [(x.buffer, x.access, nodes.MEMORY) for x in nest.stores]:
+            assert buffer
+            axes = list(zip(nest.extents, access.strides)) if kind == nodes.MEMORY else []
+            yield buffer, _grain(buffer, axes, (), access.offset)
+
+
+def _grain(buffer: Buffer, outer: Axes, inner: Axes, offset: int) -> int:
+    parts = 1
+    for position, (extent, stride) in enumerate(outer):
+        reaches = [step * (count - 1) for count, step in (*outer[position + 1 :], *inner)]
+        first, last = (offset + sum(pick(0, reach) for reach in reaches) for pick in (min, max))
+        if stride * extent * parts != buffer.size or first < 0 or last >= stride:
+            break
+        parts *= extent
+    return parts
+
+
+def one_tile(stage: Loops, tiles: int, window: Window) -> Loops:
+    """The stage's loops for any one tile."""
+    if isinstance(stage, Nest):
+        return _tile_of_nest(stage, tiles, window)
+    shape = stage.detail
+    assert isinstance(shape, Contraction)
+    batches = min(tiles, shape.a_batches.size)
+    (a_starts, a_batches), (b_starts, b_batches) = shape.a_batches.cut(batches), shape.b_batches.cut(batches)
+    row_starts, rows = shape.a_rows.cut(tiles // batches)
+    b_starts = _joined(b_starts.axes, [(tiles // batches, 0)])
+    operands = [window(stage.operands[0], _joined(a_starts.axes, row_starts.axes)), window(stage.operands[1], b_starts)]
+    return Routine(
+        shape._replace(a_batches=a_batches, a_rows=rows, b_batches=b_batches),
+        operands,
+        window(stage.result, Layout.dense(stage.result.size).cut(tiles)[0]),
+        stage.epilogue and _tile_of_nest(stage.epilogue, tiles, window),
+        right_repeats=b_starts.last_stride == 0,
+    )
+
+
+def _joined(outer: Axes, inner: Axes) -> Layout:
+    extents, strides = zip(*outer, *inner)
+    return Layout.of(extents, strides)
+
+
+def _with_tile_loops(nest: Nest, tiles: int) -> tuple[Nest, int]:
+    """The nest with a loop split if need be, and how many of its first loops then count the tiles."""
+    taken = outer_extents(nest.extents, tiles)
+    assert taken
+    dim, rest = len(taken) - 1, nest.extents[len(taken) - 1] // taken[-1]
+    if rest == 1 and len(taken) < len(nest.extents):
+        return nest, len(taken)
+
+    def split(buffer: Buffer | None, access: Access) -> tuple[Buffer | None, Access]:
+        strides = access.strides
+        return buffer, Access(access.offset, (*strides[:dim], strides[dim] * rest, *strides[dim:]))
+
+    return nest.moved([*taken, rest, *nest.extents[dim + 1 :]], split), len(taken)
+
+
+def _tile_of_nest(whole: Nest, tiles: int, window: Window) -> Nest:
+    nest, outer = _with_tile_loops(whole, tiles)
+
+    def move(buffer: Buffer | None, access: Access) -> tuple[Buffer | None, Access]:
+        starts = Layout.of(nest.extents[:outer], access.strides)
+        return buffer and window(buffer, starts), Access(access.offset, access.strides[outer:])
+
+    return nest.moved(nest.extents[outer:], move)
+
+
+def with_partial_results(whole: Nest, tiles: int) -> tuple[Nest, Nest]:
+    """For a reduction across the tiles: a nest that gives each tile its own result, and one that combines them."""
+    nest, outer = _with_tile_loops(whole, tiles)
+    size = nest.reductions[0].buffer.size
+    by_tile = [stride * size for stride in dense_strides(nest.extents[:outer])]
+    partial = [
+        x._replace(buffer=Buffer(x.buffer.dtype, tiles * size), access=Access(0, (*by_tile, *x.access.strides[outer:])))
+        for x in nest.reductions
+    ]
+    first = Nest(nest.extents, nest.terms, [*(x for x in nest.stores if not x.reduction), *partial])
+    return first, combining_nest([x.buffer for x in partial], nest.reductions)
+
+
+def combining_nest(partials: Sequence[Buffer], results: Sequence[Store]) -> Nest:
+    """Reduces buffers of [parts, size] into the results, of `size`."""
+    size = results[0].buffer.size
+    parts = partials[0].size // size
+    extents, along, into = ([parts, size], (size, 1), (0, 1)) if size > 1 else ([parts], (1,), (0,))
+    terms = [Term(nodes.MEMORY, buffer.dtype, access=Access(0, along), buffer=buffer) for buffer in partials]
+    return Nest(extents, terms, [Store(x, to.buffer, Access(0, into), to.reduction) for x, to in zip(terms, results)])
+
+
+def divisors(number: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
