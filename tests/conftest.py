@@ -13,6 +13,7 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the tests already run on every core
 
 MINDSPORE_VARIABLES = {"2.7.1": "KBUILD_TEST_MINDSPORE", "2.10.0": "KBUILD_TEST_MINDSPORE_NEW"}
 # Read now, because every test runs without the user's KBUILD_* settings.

@@ -82,7 +82,7 @@ def test_a_name_must_do_for_a_file(name, cause):
         ("output_desc", [], "output_desc", "non-empty"),
         ("input_desc 0 0 shape", [2, 3.0], "input_desc[0][0].shape[1]", "not of type 'integer'"),
         ("input_desc 0 0 shape", [-3], "input_desc[0][0].shape[0]", "minimum of -2"),
-        ("input_desc 0 0 shape", [1] * 33, "input_desc[0][0].shape", "too long"),
+        ("input_desc 0 0 shape", [1] * 33, "input_desc[0][0].shape", "the limit is a rank of 32"),
         ("input_desc 0 0 shape", [2**40, 2**40], "input_desc[0]", "limit of 2^48 bytes"),
         ("input_desc 0 0 data_type", "float31", "input_desc[0]", "'float31' is not a type"),
         ("op_desc 1 name", ..., "op_desc[1]", "'name' is a required property"),

@@ -155,9 +155,9 @@ def test_sizes_that_do_not_broadcast_fail_by_name(project, any_mindspore_python)
 @pytest.mark.parametrize("is_late", [False, True])
 def test_a_notebooks_cell_may_run_twice_and_warns_if_it_is_too_late(project, mindspore_python, is_late):
     cell = f"exec(__import__('subprocess').check_output({[*KBUILD, 'run', '--attach', '--fuse']!r}))"
-    load = f"import runpy; programs = runpy.run_path({str(PROGRAMS)!r}); programs['ms'].set_context(mode=0)"
-    early = "programs['fuse'](); programs['small']()" if is_late else "pass"
-    program = f"{load}; {early}; {cell}; {cell}; programs['small'](programs['X'][:2])"
+    load = f"import sys; sys.path.append({str(PROGRAMS.parent)!r}); import programs; programs.ms.set_context(mode=0)"
+    early = "programs.fuse(); programs.small()" if is_late else "pass"
+    program = f"{load}; {early}; {cell}; {cell}; programs.small(programs.X[:2])"
     done = subprocess.run([mindspore_python, "-c", program], cwd=project.root, env=project.env, capture_output=True)
     last = done.stderr.decode().splitlines()[-1]
     assert done.returncode == 0 and (b"needs a restart" in done.stderr) == ("own server built" in last) == is_late

@@ -158,6 +158,8 @@ def faulty_server(delay, status, code, recovers_after=None):
     requests, started = [], []
 
     class Handler(http.server.BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"  # a client waits for "100 Continue" before it sends a body
+
         def do_GET(self):
             requests.append(self.path)
             time.sleep(delay)

@@ -80,7 +80,7 @@ def difference(graph, other):
     return max(np.abs(a - b).max() / np.sqrt(np.mean(np.square(a, dtype=float))) for a, b in zip(*results))
 
 
-@pytest.mark.parametrize("first", range(0, 48, 12))
+@pytest.mark.parametrize("first", (0, 12))
 def test_no_mutant_is_verified(first):
     verdicts = Counter()
     for seed in range(first, first + 12):

@@ -180,9 +180,9 @@ def test_mindspore_runs_on_kernels_from_the_cluster_and_then_from_the_store(proj
         counts = dict(map(reversed, re.findall(r"(\d+) (built|cached|failed)", done.stderr.splitlines()[-1])))
         return json.loads(done.stdout)["losses"], counts
 
-    asked = dask.log("left").count("objection_to")
+    asked = dask.log("left").count("probe")
     losses, counts = train("first")
-    assert int(counts["built"]) > 0 and dask.log("left").count("objection_to") > asked
+    assert int(counts["built"]) > 0 and dask.log("left").count("probe") > asked
     assert train("second") == (losses, {"built": "0", "cached": counts["built"], "failed": "0"})
 
 
