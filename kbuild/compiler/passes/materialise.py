@@ -100,7 +100,10 @@ class _Materialiser:
     def _is_too_heavy_behind(self, view: Node) -> bool:
         source = view.operands[0]
         found = self._seen(source)
-        if source.size == 1 or source.kind == nodes.VIEW or found.weight <= 2:
+        if source.kind == nodes.VIEW == view.kind:  # such as transposed weights, which every pixel would gather again
+            is_strided = abs(source.detail.last_stride) > 1 and view.detail.last_stride == 1
+            return is_strided and view.size >= max(4 * source.size, _TURNED_ELEMENTS)
+        if source.size == 1 or found.weight <= 2:
             return False
         if view.kind == nodes.LOOKUP:
             return found.weight > _CHEAP_BEHIND_VIEW

@@ -49,22 +49,24 @@ def _batch_norm(real_op: Any) -> Function:
             and x.size > gamma.size
         ):
             return real_op(x, gamma, beta, moving_mean, moving_variance)
-        axes = (0, 2, 3) if x.ndim == 4 else (0,)
-        shape = _with((1,) * x.ndim, 1, x.shape[1])
         if not is_training:
+            shape = _with((1,) * x.ndim, 1, x.shape[1])
             scale = (gamma / ops.sqrt(moving_variance + epsilon)).reshape(shape)
             return ((x - moving_mean.reshape(shape)) * scale + beta.reshape(shape),)
+        # Convolutions work with the channels last, so what is kept for the backward pass is best kept that way.
+        axes, x = ((0, 1, 2), x.transpose(0, 2, 3, 1)) if x.ndim == 4 else ((0,), x)
         # `drift` is 0, but carries the mean's gradient. So the backward pass needs only two sums over the batch.
-        mean = x.mean(axes, True)
+        mean = x.mean(axes)
         centred, drift = x - ops.stop_gradient(mean), mean - ops.stop_gradient(mean)
-        variance = ops.square(centred).mean(axes, True) - ops.square(drift)
-        scale = gamma.reshape(shape) / ops.sqrt(variance + epsilon)
+        variance = ops.square(centred).mean(axes) - ops.square(drift)
+        scale = gamma / ops.sqrt(variance + epsilon)
         count = x.size // gamma.size
-        new_mean = moving_mean * (1 - momentum) + mean.reshape(-1) * momentum
-        new_variance = moving_variance * (1 - momentum) + variance.reshape(-1) * (momentum * count / (count - 1))
+        new_mean = moving_mean * (1 - momentum) + mean * momentum
+        new_variance = moving_variance * (1 - momentum) + variance * (momentum * count / (count - 1))
         ops.assign(moving_mean, ops.stop_gradient(new_mean))
         ops.assign(moving_variance, ops.stop_gradient(new_variance))
-        return (centred * scale + (beta.reshape(shape) - drift * scale),)
+        y = centred * scale + (beta - drift * scale)
+        return (y.transpose(0, 3, 1, 2) if y.ndim == 4 else y,)
 
     return batch_norm
 
