@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from kbuild.engine.report import Candidate, KernelResult, Report
     from kbuild.errors import KbuildError, SettingsError
     from kbuild.framework.attachment import attach
+    from kbuild.runtime.calling import load
 
 __all__ = [
     "Backend",
@@ -21,6 +22,7 @@ __all__ = [
     "SettingsError",
     "attach",
     "build",
+    "load",
     "rebuild",
 ]
 _MODULES = (
@@ -29,6 +31,7 @@ _MODULES = (
     "kbuild.api",
     "kbuild.backends.base",
     "kbuild.framework.attachment",
+    "kbuild.runtime.calling",
 )
 
 if not TYPE_CHECKING:

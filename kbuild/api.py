@@ -24,6 +24,8 @@ class Options(TypedDict, total=False):
     jobs: int
     backend: str | Sequence[str]
     target: str
+    cpu: str
+    fast_math: bool
     select: str
     verify: bool
     timeout: float

@@ -15,7 +15,8 @@ SELECTORS = ("block-dim", "first", "fastest")
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 _LIKELY_BYTES = 100_000  # a smaller size lacks its unit
 _PATHS, _BACKEND_PATHS = ("cache_dir", "remote_cache"), ("python", "mindspore", "inputs")
-_BACKEND_VARIABLES = {"KBUILD_CPU": ("native", "cpu"), "KBUILD_AKG_PYTHON": ("akg", "python")}
+_BACKEND_VARIABLES = {"KBUILD_AKG_PYTHON": ("akg", "python")}
+_NATIVE_OPTIONS = ("cpu", "fast_math")  # settings that stand for options under [backends.native]
 
 
 class Settings(NamedTuple):
@@ -24,6 +25,7 @@ class Settings(NamedTuple):
     target: str | None = None
     select: str | None = None
     fusion: str = "kbuild"  # who chooses the ops that are fused, under `kbuild run --fuse` and after `attach`
+    unfused: tuple[str, ...] = ()  # globs on a kernel's name or layers; a running framework does not get those kernels
     verify: bool = False
     timeout: float = 300.0
     memory: int | None = None
@@ -98,6 +100,13 @@ def _names(value: Any) -> tuple[str, ...]:
     raise ValueError("a backend's name, or a list of them")
 
 
+def _globs(value: Any) -> tuple[str, ...]:
+    listed = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(item, str) and item.strip() for item in listed):
+        raise ValueError('a glob on the names of kernels or layers, such as "*LayerNorm*", or a list of them')
+    return tuple(item.strip() for item in listed)
+
+
 def _one_of(*choices: str) -> Callable[[Any], str]:
     def read(value: Any) -> str:
         word = str(value).strip().lower()
@@ -125,8 +134,11 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "jobs": _count,
     "backend": _names,
     "target": _one_of("cpu"),
+    "cpu": _text,
+    "fast_math": _switch,
     "select": _one_of(*SELECTORS),
     "fusion": _one_of("kbuild", "mindspore"),
+    "unfused": _globs,
     "verify": _switch,
     "timeout": _seconds,
     "memory": read_size,
@@ -165,8 +177,9 @@ def load_settings(
     for layer in (*files, _read_variables(), _read(given, spell)):
         if "backend" in layer:
             merged.pop("kernels", None)
+        native = {key: layer.pop(key) for key in _NATIVE_OPTIONS if key in layer}
         merged |= layer
-        for name, options in layer.get("backends", {}).items():
+        for name, options in (*layer.get("backends", {}).items(), *[("native", native)] * bool(native)):
             backends.setdefault(name, {}).update(options)
     merged["cache_dir"] = os.path.abspath(merged["cache_dir"]) if "cache_dir" in merged else _user_folder("cache")
     # TBE is in the MindSpore that has AKG, unless it is said to be elsewhere.

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import llvmlite
 
@@ -15,6 +15,10 @@ from kbuild.backends.base import CompileError, Job, OptionError, Product
 from kbuild.compiler.cpu import target
 from kbuild.compiler.cpu.target import Target
 
+if TYPE_CHECKING:
+    from kbuild.compiler.summary import StageSummary
+
+_OPTIONS = ("cpu", "fast_math", "schedules")
 _ARCH_NAMES = {"arm64": "aarch64", "amd64": "x86_64", "x86-64": "x86_64"}
 
 
@@ -24,8 +28,11 @@ class NativeBackend:
 
     def __init__(self, name: str, options: Mapping[str, Any]) -> None:
         self.name = name
-        for option in sorted(options.keys() - {"cpu", "schedules"}):
-            raise OptionError(f"the backend {name!r} has no option {option!r}; its options are cpu and schedules")
+        for option in sorted(options.keys() - set(_OPTIONS)):
+            raise OptionError(f"the backend {name!r} has no option {option!r}; its options are {', '.join(_OPTIONS)}")
+        self._fast_math = options.get("fast_math", False)
+        if not isinstance(self._fast_math, bool):
+            raise OptionError("fast_math must be true or false")
         self._cpu = options.get("cpu", "host")
         self._asker: tuple[str, Target] | None = None
         if self._cpu not in ("host", *target.NAMED):
@@ -47,6 +54,7 @@ class NativeBackend:
             "llvmlite": llvmlite.__version__,
             "cpu": self._asker[0] if self._asker else self._cpu_part(),
             "schedules": repr(list(self._pins.items())),
+            **({"numerics": "fast"} if self._fast_math else {}),
         }
 
     def variants(self) -> Mapping[str, Mapping[str, Any]]:
@@ -93,14 +101,29 @@ class NativeBackend:
     def compile(self, job: Job) -> Product:
         from kbuild.compiler.pipeline import compile_dynamic, compile_graph
 
-        name, graph, arch = job.description.name, job.description.graph, self._arch(job)
+        name, graph = job.description.name, job.description.graph
         if (cause := self.refusal(job)) or graph is None:
             raise CompileError(str(cause))
-        chosen = self._own_target if arch == self._own_target.arch else target.BASELINES[arch]
         if job.description.dynamic:
-            return Product(compile_dynamic(name, graph, chosen, job.dump))
-        pinned = next((pin for pattern, pin in self._pins.items() if fnmatch.fnmatchcase(name, pattern)), None)
-        return Product(compile_graph(name, graph, chosen, pinned, job.dump))
+            return Product(compile_dynamic(name, graph, self._target_for(job), job.dump))
+        return Product(compile_graph(name, graph, self._target_for(job), self._pin_for(name), job.dump))
+
+    def stages(self, job: Job) -> "list[StageSummary]":
+        """Of the static CPU kernel that `compile` would give."""
+        from kbuild.compiler.summary import summarise
+
+        graph = job.description.graph
+        if graph is None or job.description.dynamic or job.process != "cpu":
+            return []
+        return summarise(graph, self._target_for(job), self._pin_for(job.description.name))
+
+    def _target_for(self, job: Job) -> Target:
+        arch = self._arch(job)
+        chosen = self._own_target if arch == self._own_target.arch else target.BASELINES[arch]
+        return chosen._replace(fast_math=self._fast_math)
+
+    def _pin_for(self, name: str) -> str | None:
+        return next((pin for pattern, pin in self._pins.items() if fnmatch.fnmatchcase(name, pattern)), None)
 
     def _cpu_part(self) -> str:
         return _digest(target.host_fingerprint().encode()) if self._cpu == "host" else self._cpu

@@ -16,11 +16,13 @@ COMMANDS = {
     "build": "build descriptions into kernels",
     "gen-op-info": "write an Ascend op package's registrations and entry file",
     "rebuild": "bring a folder of kernels up to date, in place",
-    "explain": "show a kernel's graph, its candidates, and why it was or would be built",
-    "cache": "look after the local cache: stats, verify, gc, export FILE, import FILE",
+    "explain": "show a kernel's graph, stages and candidates, or list a folder's kernels",
+    "cache": "look after the local cache: stats, list, verify, gc, export FILE, import FILE",
     "bench": "time each kernel, beside its floor and another backend's",
     "check": "validate descriptions, and say which backends take each",
     "run": "run a MindSpore program with kbuild as its build server",
+    "replay": "repeat a kernel's call that `run --check` saved, and compare it with the reference",
+    "freeze": "make a folder of kernels serve a program where kbuild is not installed",
     "serve": "speak MindSpore's build-server protocol on two descriptors",
     "doctor": "try each backend, and say what those that fail lack",
 }
@@ -71,10 +73,10 @@ def execute(words: Sequence[str]) -> int:
         except KbuildError as error:
             print(f"kbuild: error: {error}", file=sys.stderr)
             return 2 if isinstance(error, SettingsError) else 1
-    from importlib.metadata import version
+    from kbuild.release import VERSION
 
     parser = argparse.ArgumentParser("kbuild", description="Builds the kernels of MindSpore's graph-kernel pass.")
-    parser.add_argument("--version", action="version", version=f"kbuild {version('kbuild')}")
+    parser.add_argument("--version", action="version", version=f"kbuild {VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)

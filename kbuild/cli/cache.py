@@ -6,7 +6,10 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from kbuild.cli.options import add_settings, settings_from
+from kbuild.cli.tables import print_kernels
+from kbuild.commands import listing
 from kbuild.engine.report import show_size
+from kbuild.engine.sources import kernel_folder
 from kbuild.errors import KbuildError, SettingsError
 from kbuild.store import bundle
 from kbuild.store.cache import MISS, Cache
@@ -14,17 +17,22 @@ from kbuild.store.cache import MISS, Cache
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("action", choices=_ACTIONS)
-    parser.add_argument("file", nargs="?", metavar="FILE", help="the bundle to export or import")
-    parser.add_argument("--json", action="store_true", help="print the statistics as JSON")
+    parser.add_argument("file", nargs="?", metavar="FILE", help="a bundle; to list, also a folder of kernels")
+    parser.add_argument("--from", dest="folder", metavar="DIR", help="export only the kernels of this folder")
+    parser.add_argument("--json", action="store_true", help="print the statistics or the list as JSON")
     parser.set_defaults(intermixed=True)
     add_settings(parser, "cache_dir", "cache_size", "log_level")
 
 
 def run(arguments: Namespace) -> int:
-    if (arguments.action in ("export", "import")) != (arguments.file is not None):
+    if arguments.action != "list" and (arguments.action in ("export", "import")) != (arguments.file is not None):
         raise SettingsError(f"cache {arguments.action} takes {'no' if arguments.file else 'a'} FILE")
-    if arguments.json and arguments.action != "stats":
-        raise SettingsError("--json is for cache stats")
+    if arguments.json and arguments.action not in ("stats", "list"):
+        raise SettingsError("--json is for cache stats and cache list")
+    if arguments.folder is not None and arguments.action != "export":
+        raise SettingsError("--from is for cache export")
+    if arguments.action == "list" and arguments.file is not None:
+        return _list_file(arguments.file, arguments.json)
     settings = settings_from(arguments)
     if settings.cache_dir is None:
         raise SettingsError("there is no home folder to hold a cache; set KBUILD_CACHE_DIR")
@@ -46,6 +54,19 @@ def _stats(cache: Cache, arguments: Namespace) -> int:
     for reason, count in reasons.items():
         print(f"  {count:>6} {reason}")
     print(f"damaged  {totals['damaged']}\nevicted  {totals['evicted']}")
+    return 0
+
+
+def _list(cache: Cache, arguments: Namespace) -> int:
+    print_kernels(listing.of_entries(listing.entries_of(cache)), False, arguments.json)
+    return 0
+
+
+def _list_file(path: str, as_json: bool) -> int:
+    if os.path.isdir(path):
+        print_kernels(listing.of_folder(kernel_folder(path)), True, as_json)
+    else:
+        print_kernels(listing.of_entries(bundle.entries_in(path)), False, as_json)
     return 0
 
 
@@ -71,7 +92,11 @@ def _collect(cache: Cache, arguments: Namespace) -> int:
 
 
 def _export(cache: Cache, arguments: Namespace) -> int:
-    count = bundle.export(cache, arguments.file)
+    if arguments.folder is None:
+        count = bundle.export(arguments.file, [stored.key for stored in sorted(cache.stored())], cache.read)
+    else:
+        chosen = listing.FolderEntries(kernel_folder(arguments.folder), cache)
+        count = bundle.export(arguments.file, chosen.keys, chosen.read)
     is_output = os.path.samestat(os.stat(arguments.file), os.fstat(1))
     print(f"exported {count} entries to {arguments.file}", file=sys.stderr if is_output else sys.stdout)
     return 0
@@ -88,4 +113,4 @@ def _import(cache: Cache, arguments: Namespace) -> int:
     return 1 if refused else 0
 
 
-_ACTIONS = {"stats": _stats, "verify": _verify, "gc": _collect, "export": _export, "import": _import}
+_ACTIONS = {"stats": _stats, "list": _list, "verify": _verify, "gc": _collect, "export": _export, "import": _import}

@@ -3,17 +3,18 @@
 import reprlib
 from collections.abc import Iterator
 
+from kbuild.cli.tables import printable
 from kbuild.description import Description
 from kbuild.description.json_reader import WrittenOp, WrittenTensor, read_inputs, read_op, read_outputs
 
 
 def as_lines(description: Description) -> Iterator[str]:
     for tensor in read_inputs(description.document):
-        yield f"input {_plain(tensor.name)}: {_type(tensor)}"
+        yield f"input {printable(tensor.name)}: {_type(tensor)}"
     for op in _ops(description):
-        results = ", ".join(f"{_plain(tensor.name)}: {_type(tensor)}" for tensor in op.outputs)
-        yield f"{results} = {_plain(op.name)}({', '.join(map(_operand, op.inputs))})"
-    yield "return " + ", ".join(_plain(tensor.name) for tensor in read_outputs(description.document))
+        results = ", ".join(f"{printable(tensor.name)}: {_type(tensor)}" for tensor in op.outputs)
+        yield f"{results} = {printable(op.name)}({', '.join(map(_operand, op.inputs))})"
+    yield "return " + ", ".join(printable(tensor.name) for tensor in read_outputs(description.document))
 
 
 def as_dot(description: Description) -> str:
@@ -40,16 +41,12 @@ def _ops(description: Description) -> list[WrittenOp]:
 
 
 def _type(tensor: WrittenTensor) -> str:
-    return f"{_plain(tensor.type_name)}{list(tensor.shape)}"
+    return f"{printable(tensor.type_name)}{list(tensor.shape)}"
 
 
 def _operand(tensor: WrittenTensor) -> str:
-    return _plain(tensor.name) if tensor.value is None else reprlib.repr(tensor.value)
-
-
-def _plain(text: str) -> str:
-    return text if text.isprintable() else ascii(text)
+    return printable(tensor.name) if tensor.value is None else reprlib.repr(tensor.value)
 
 
 def _quoted(text: str) -> str:
-    return '"' + _plain(text).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") + '"'
+    return '"' + printable(text).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") + '"'

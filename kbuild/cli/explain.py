@@ -1,17 +1,22 @@
 """`kbuild explain`."""
 
 import json
+import os
 from argparse import ArgumentParser, Namespace
 
 from kbuild.cli import drawing
 from kbuild.cli.options import add_dims, add_settings, dims_from, settings_from
+from kbuild.cli.tables import print_kernels, print_table, printable
+from kbuild.commands import listing
 from kbuild.commands.explain import Explanation, explain
 from kbuild.engine.report import show_size
+from kbuild.engine.sources import kernel_folder
+from kbuild.errors import SettingsError
 from kbuild.store.outputs import check_replaceable
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH", help="a description")
+    parser.add_argument("path", metavar="PATH", help="a description, or a folder of kernels")
     where = "where its kernel is (default: beside it, if kbuild has built there; else kernel_meta)"
     parser.add_argument("-o", "--output", metavar="DIR", help=where)
     parser.add_argument("--dot", metavar="FILE", help="write the graph for Graphviz")
@@ -21,6 +26,11 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    if os.path.isdir(arguments.path):
+        if arguments.dot:
+            raise SettingsError("--dot draws one description, and this is a folder")
+        print_kernels(listing.of_folder(kernel_folder(arguments.path)), True, arguments.json)
+        return 0
     check_replaceable(arguments.dot, "a graph for Graphviz")
     found = explain(arguments.path, arguments.output, settings_from(arguments), dims_from(arguments))
     if arguments.dot:
@@ -30,12 +40,9 @@ def run(arguments: Namespace) -> int:
     if arguments.json:
         candidates = [candidate._asdict() for candidate in found.candidates]
         state = {"folder": found.folder, "stale": found.stale, "last_built": found.last_built}
-        graph = list(drawing.as_lines(found.description))
-        print(
-            json.dumps(
-                {"name": found.description.name, "backend": winner, **state, "candidates": candidates, "graph": graph}
-            )
-        )
+        about = {"name": found.description.name, "backend": winner, "layer": found.description.layer}
+        plan = {"graph": list(drawing.as_lines(found.description)), "stages": [x._asdict() for x in found.stages]}
+        print(json.dumps({**about, **state, "candidates": candidates, **plan}))
     else:
         _show(found)
     return 0 if winner else 1
@@ -46,6 +53,15 @@ def _show(found: Explanation) -> None:
     print(f"{description.name}, written for {description.process}")
     for line in drawing.as_lines(description):
         print(f"  {line}")
+    if description.layer:
+        print(f"from the layer {printable(description.layer)}")
+    if found.stages:
+        print()
+        stages = ((n, x.schedule, show_size(x.bytes), f"{x.flops:,}", x.work) for n, x in enumerate(found.stages, 1))
+        print_table(("stage", "schedule", "bytes", "FLOPs", "work"), *stages)
+    for number, stage in enumerate(found.stages, 1):
+        for earlier, reason in stage.apart:
+            print(f"{earlier} and {number} are not fused: {reason}")
     rows = [("backend", "blockDim", "time", "memory", "a call", "result")]
     for one in found.candidates:
         blocks = "-" if one.block_dim is None else str(one.block_dim)

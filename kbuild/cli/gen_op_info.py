@@ -46,7 +46,11 @@ def run(arguments: Namespace) -> int:
     arities, ok = set(), True
     for source in sources.find(arguments.sources):
         try:
-            arities.add(arity_of(parse(sources.contents(source))))
+            description = parse(sources.contents(source))
+            arities.add(arity_of(description))
+            if description.process != "aicore":
+                cause = f"is written for {description.process}; the AI core's descriptions of this model may differ"
+                print(f"kbuild: warning: {sources.label(source)}: {cause}", file=sys.stderr)
         except DescriptionError as error:
             print(f"{sources.label(source)}: {error}", file=sys.stderr)
             ok = False

@@ -15,6 +15,7 @@ from kbuild.engine.trace import Trace
 from kbuild.errors import KbuildError, SettingsError
 from kbuild.framework.hook import kbuild_link as link
 from kbuild.framework.origin import Origin
+from kbuild.framework.recording import Recording
 from kbuild.framework.session import HOOK_FOLDER, OWN_COMMAND, Session, runtime_library
 from kbuild.framework.tally import Tally
 from kbuild.settings import Settings
@@ -23,6 +24,7 @@ from kbuild.store.outputs import check_replaceable
 _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 _FROM_KERNEL = 0x80  # a signal's si_code
 _PR_SET_PDEATHSIG = 1
+_CHECKED_CALLS, _MOST_CHECKED_CALLS = 2, 1000
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -32,6 +34,8 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--profile", action="store_true", help="end with where the time of a step went")
     parser.add_argument("--profile-json", metavar="FILE", help="profile, and write the figures to this file")
     parser.add_argument("--profile-trace", metavar="FILE", help="profile, and write a trace that Perfetto opens")
+    parser.add_argument("--check", action="store_true", help="compare each kernel's first calls with the reference")
+    parser.add_argument("--check-calls", type=int, metavar="N", help=f"check so many (default: {_CHECKED_CALLS})")
     parser.add_argument("--attach", action="store_true", help="run nothing; print Python code that attaches kbuild")
     parser.add_argument("--attached", action="store_true", help=SUPPRESS)  # the session of a process that attached
     parser.add_argument("--called", action="store_true", help=SUPPRESS)  # by a hook that outlived its session
@@ -47,28 +51,40 @@ def run(arguments: Namespace) -> int:
         return 0
     if bool(command) == (arguments.attach or arguments.attached):
         raise SettingsError("give either a command, as in `kbuild run -- python train.py`, or --attach")
+    if arguments.check_calls is not None and not 0 < arguments.check_calls <= _MOST_CHECKED_CALLS:
+        raise SettingsError(f"--check-calls must be from 1 to {_MOST_CHECKED_CALLS}")
+    profiles = bool(arguments.profile or arguments.profile_json or arguments.profile_trace)
+    calls = arguments.check_calls or _CHECKED_CALLS * arguments.check
+    if calls and profiles:
+        raise SettingsError("--check slows every kernel, so it cannot go with a profile")
     if arguments.attach:
         words = [*OWN_COMMAND, "run", "--attached", *_own_words(arguments), *setting_words(arguments)]
         print(f"__import__('runpy').run_path({HOOK_FOLDER + '/sitecustomize.py'!a})['load_hook']().attach({words!a})")
         return 0
-    if not (arguments.profile or arguments.profile_json or arguments.profile_trace):
-        return _run_session(arguments, command, None)
+    if not (profiles or calls):
+        return _run_session(arguments, command, None, None)
     import tempfile
 
-    with tempfile.TemporaryDirectory(prefix="kbuild-profile-") as folder:
-        return _run_session(arguments, command, folder)
+    with tempfile.TemporaryDirectory(prefix="kbuild-profile-" if profiles else "kbuild-check-") as folder:
+        return _run_session(
+            arguments, command, folder if profiles else None, Recording(folder, calls) if calls else None
+        )
 
 
 def _own_words(arguments: Namespace) -> list[str]:
     files = {"--profile-json": arguments.profile_json, "--profile-trace": arguments.profile_trace}
-    switches = ["--fuse"] * arguments.fuse + ["--profile"] * arguments.profile
+    files["--check-calls"] = arguments.check_calls
+    switches = ["--fuse"] * arguments.fuse + ["--profile"] * arguments.profile + ["--check"] * arguments.check
     return switches + [f"{flag}={path}" for flag, path in files.items() if path]
 
 
-def _run_session(arguments: Namespace, command: list[str], profile_folder: str | None) -> int:
+def _run_session(
+    arguments: Namespace, command: list[str], profile_folder: str | None, recording: Recording | None
+) -> int:
     trace = Trace(keep_events=bool(arguments.profile_trace))
     try:
-        session = _start_session(arguments, profile_folder)
+        settings = settings_from(arguments)
+        session = _start_session(arguments, settings, profile_folder, recording)
     except SettingsError as error:
         if arguments.attached:
             print(json.dumps({"error": str(error)}))
@@ -90,14 +106,22 @@ def _run_session(arguments: Namespace, command: list[str], profile_folder: str |
         except OSError as error:
             log.error(f"the profile could not be written: {error}")
             code = code or 1
+    if recording:
+        from kbuild.cli.replay import report_check
+
+        is_right = report_check(recording, settings, setting_words(arguments))
+        code = code or int(not is_right)
+    for glob in (glob for glob in settings.unfused if glob not in session.tally.events()["matched"]):
+        log.warning(f"unfused has {glob!r}, which matches no kernel or layer; `kbuild explain FOLDER` lists them")
     print(session.tally.summary(), file=sys.stderr, flush=True)
     return code
 
 
-def _start_session(arguments: Namespace, profile_folder: str | None) -> Session:
+def _start_session(
+    arguments: Namespace, settings: Settings, profile_folder: str | None, recording: Recording | None
+) -> Session:
     from kbuild.engine.engine import Engine
 
-    settings = settings_from(arguments)
     check_replaceable(arguments.profile_json, "a profile")
     check_replaceable(arguments.profile_trace, "a trace")
     with Engine(settings) as engine:  # a mistake in the settings shows now, not in the middle of the program
@@ -105,7 +129,11 @@ def _start_session(arguments: Namespace, profile_folder: str | None) -> Session:
             raise SettingsError(f"this host cannot run the kernels: {lack}")
     chooses = settings.fusion == "kbuild" and settings.backend[:1] in ((), ("native",))
     options = {"fuse": arguments.fuse, "chooses": chooses and (arguments.fuse or arguments.attached)}
-    return Session(settings, options | {"profile": profile_folder, "settings": setting_words(arguments)}, _answer)
+    return Session(
+        settings,
+        options | {"profile": profile_folder, "check": recording, "settings": setting_words(arguments)},
+        _answer,
+    )
 
 
 def _wait_for_caller(variables: dict[str, str]) -> int:
@@ -155,13 +183,16 @@ def _answer(words: list[str], tally: Tally) -> None:
 
             server = Server(settings, int(subject), True, tally, lambda one: show_failure(one, session["settings"]))
             server.origin = origin
+            if session["check"]:  # a recorder has only the first convention's entry point
+                server.recording = Recording(session["check"][0], session["check"][1] * (what == "serve"))
             server.serve(*map(int, descriptors))
         else:
             from kbuild.framework.inspection import inspect
 
             started = time.monotonic()
-            for name in inspect(subject, settings):
-                tally.add("in place", f"{subject}/{name}")
+            for name, is_verified in inspect(subject, settings).items():
+                for kind in ("in place", *["verified"] * is_verified):
+                    tally.add(kind, f"{subject}/{name}")
             tally.add("seconds", time.monotonic() - started)
     except KbuildError as error:
         log.error(str(error))

@@ -4,8 +4,9 @@ import json
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from kbuild.backends.base import Job
 from kbuild.description import Description, DescriptionError, parse
 from kbuild.engine import sources
 from kbuild.engine.engine import Engine
@@ -15,7 +16,7 @@ from kbuild.errors import KbuildError
 from kbuild.framework import origin
 from kbuild.settings import Settings
 from kbuild.store.folder import Folder, has_manifest
-from kbuild.store.manifest import Record
+from kbuild.store.manifest import story_of
 
 
 class Explanation(NamedTuple):
@@ -24,6 +25,7 @@ class Explanation(NamedTuple):
     stale: str  # why the kernel would be built again; empty if it is up to date
     last_built: str  # why it was built the last time; empty if unknown
     candidates: Sequence[Candidate]
+    stages: Sequence[Any]  # a `StageSummary` for each, if the winner can tell
 
 
 def explain(path: str, output: str | None, settings: Settings, dims: Mapping[str, int] | None) -> Explanation:
@@ -40,7 +42,8 @@ def explain(path: str, output: str | None, settings: Settings, dims: Mapping[str
     recipe = manifest.recipes.get(record.recipe, {}) if record else {}
     dims = dims or json.loads(recipe.get("dims") or "{}")
     request = Request([text], output, json.loads(recipe.get("attrs", "{}")), dims)
-    last_built, candidates = _story(record)
+    story = story_of(record)
+    candidates: Sequence[Candidate] = [Candidate(*fields) for fields in story.candidates]
     with Engine(settings._replace(target="cpu") if recipe.get("retarget") else settings) as engine:
         (kernel,) = engine.build(request._replace(dry_run=True)).kernels
         if kernel.error:
@@ -50,12 +53,8 @@ def explain(path: str, output: str | None, settings: Settings, dims: Mapping[str
                 (built,) = engine.build(request._replace(output=trial)).kernels
             if not (candidates := built.candidates):
                 raise KbuildError(built.error)
-    return Explanation(parse(sources.specialised(text.data, dims)), output, kernel.reason, last_built, candidates)
-
-
-def _story(record: Record | None) -> tuple[str, Sequence[Candidate]]:
-    try:
-        reason, candidates = json.loads(record.story if record else "")
-        return reason, [Candidate(*fields) for fields in candidates]
-    except (ValueError, TypeError):
-        return "", []
+        description = parse(sources.specialised(text.data, dims))
+        winner = next((engine.registry[one.backend] for one in candidates if one.status == "won"), None)
+        job = Job(description, retarget=engine.settings.target == "cpu")
+        stages = getattr(winner, "stages", lambda _: ())(job)
+    return Explanation(description, output, kernel.reason, story.reason, candidates, stages)

@@ -7,6 +7,7 @@ from kbuild.description import canonical
 from kbuild.description.errors import DescriptionError, MalformedError
 from kbuild.description.graph import Graph
 from kbuild.description.json_reader import field, read_inputs, read_op, read_outputs
+from kbuild.description.layers import common_layer
 from kbuild.description.translate import Translation
 
 MAX_BYTES = 128 << 20
@@ -32,8 +33,7 @@ class Description(NamedTuple):
     @property
     def layer(self) -> str:
         """The layer of the model that the kernel comes from, or an empty string."""
-        places = (op.get("ptr_address") for op in self.document["op_desc"])
-        return next((place for place in places if isinstance(place, str) and "/" in place), "")
+        return common_layer(self.document)
 
 
 def parse(data: bytes) -> Description:

@@ -12,19 +12,21 @@ from kbuild.backends.registry import Registry
 from kbuild.engine.cache_keys import Recipes
 from kbuild.engine.caches import Caches
 from kbuild.engine.jobs import Executor
-from kbuild.engine.plan import UNVERIFIED, Plan, StaleKernel
+from kbuild.engine.misses import near_miss
+from kbuild.engine.plan import NEW, UNVERIFIED, Plan, StaleKernel
 from kbuild.engine.report import KernelResult, Report
 from kbuild.engine.request import Request
 from kbuild.engine.results import as_failure, result_of
 from kbuild.engine.scheduler import PendingKernel, Scheduler
-from kbuild.engine.selection import Decision, select_product
+from kbuild.engine.selection import Attempt, Decision, select_product
 from kbuild.engine.trace import MAIN, Trace
 from kbuild.errors import BuildStoppedError, KbuildError
+from kbuild.release import VERSION
 from kbuild.settings import Settings
 from kbuild.store import files
-from kbuild.store.entry import Entry
+from kbuild.store.entry import Entry, Label, target_of
 from kbuild.store.folder import Folder, ForeignFileError
-from kbuild.store.manifest import Record
+from kbuild.store.manifest import Record, Story
 
 # Kernels are published a few at a time, under one hold of the folder's lock.
 _PUBLISH_SECONDS = 0.04
@@ -63,9 +65,8 @@ class Build:
             if isinstance(step, KernelResult):
                 self._end(position, step)
             elif self._request.dry_run:
-                self._end(
-                    position, KernelResult(step.source.name, "stale", source=step.source.label, reason=step.reason)
-                )
+                reason = self._with_near_miss(step)
+                self._end(position, KernelResult(step.source.name, "stale", source=step.source.label, reason=reason))
             else:
                 pending_kernels.append(
                     PendingKernel(
@@ -138,9 +139,20 @@ class Build:
                 next_publishing = time.monotonic() + _PUBLISH_SECONDS
             self._scheduler.step(min(deadline - now, _PUBLISH_SECONDS))
 
+    def _with_near_miss(self, kernel: StaleKernel) -> str:
+        cause = kernel.reason == NEW and near_miss(kernel, self._recipes, self._caches.local)
+        return f"{kernel.reason}; {cause}" if cause else kernel.reason
+
+    def _label(self, kernel: StaleKernel, attempt: Attempt) -> Label:
+        target = target_of(attempt.answer.outcome.files) or kernel.route.process
+        parts = self._recipes.key_parts(attempt.backend, kernel.route, kernel.source.digest)
+        return Label(kernel.source.name, attempt.backend, target, VERSION, parts)
+
     def _keep(self, pending: PendingKernel, decision: Decision) -> None:
         """Caches what the backends answered. A failure is not kept: it may have been the machine's."""
         start = time.time()
+        if not (decision.winner and decision.winner.answer.cached):
+            pending.kernel = pending.kernel._replace(reason=self._with_near_miss(pending.kernel))
         for attempt in decision.attempts:
             outcome = attempt.answer.outcome
             verified = attempt.verdict is not None and attempt.verdict.status == "verified"
@@ -152,7 +164,7 @@ class Build:
             elif attempt.key and attempt.status != "failed" and decision.winner and is_news:
                 refusal = outcome.reason if attempt.status == "refused" else ""
                 entry = Entry(outcome.files, outcome.byproducts, refusal, verified, outcome.seconds, outcome.memory)
-                self._caches.put(attempt.key, entry)
+                self._caches.put(attempt.key, entry._replace(label=self._label(pending.kernel, attempt)))
         if decision.timing and decision.timing.status == "built" and not decision.timing.answer.cached:
             self._caches.put(decision.timing.key, Entry(decision.timing.answer.outcome.files, {}))
         self._trace.add(MAIN, "store", start, time.time() - start, kernel=pending.kernel.source.name)
@@ -187,6 +199,7 @@ class Build:
             return result
         start = time.time()
         verified = winner.answer.verified or result.verdict == "verified"
+        keys = [job.key for job in (winner, *decision.attempts, decision.timing) if job and job.key]
         record = Record(
             source.name,
             source.recorded_as,
@@ -198,7 +211,7 @@ class Build:
             "",
             "",
             "retry" if decision.is_provisional else "verified" if verified else "",
-            json.dumps([kernel.reason, result.candidates]),
+            json.dumps(Story(kernel.reason, result.candidates, VERSION, list(dict.fromkeys(keys)))),
         )
         try:
             self._folder.publish(record, winner.answer.outcome.files)

@@ -42,6 +42,12 @@ def identify(backend: Backend) -> dict[str, str]:
     return {part: hashlib.sha256(ascii(value).encode()).hexdigest()[:32] for part, value in backend.identity().items()}
 
 
+def named_parts(backend: str, identity: Mapping[str, str], process: str, attrs: str, digest: str) -> dict[str, str]:
+    """A short hash of each part of a job's key, by a name that a user knows."""
+    own = {"description": digest, "target": process, "attributes": hashlib.sha256(attrs.encode()).hexdigest()}
+    return {part: value[:12] for part, value in {**identity, **own, "backend": backend}.items()}
+
+
 class Recipes:
     """Lives for one request, so that a compiler that changes between requests is noticed."""
 
@@ -103,6 +109,10 @@ class Recipes:
         for name in sorted(byproducts):
             key.update(json.dumps([name, len(byproducts[name])]).encode() + byproducts[name])
         return key.hexdigest()
+
+    def key_parts(self, backend: str, route: Route, digest: str) -> dict[str, str]:
+        identity = self._for_route(backend, route, self.identity(backend))
+        return named_parts(backend, identity, route.process, self.attrs_for(backend, route), digest)
 
     def recipe(self, route: Route, consulted: int) -> str:
         """The id of the recipe of a kernel that was settled by the first few backends of its route."""

@@ -24,7 +24,7 @@ class Caches:
                 found[key] = entry
                 self.count("shared hits")
                 if self.local:
-                    self.local.put(key, blob)
+                    self.local.put(key, blob, entry.label)
             else:
                 self.count("damaged")
         return found
@@ -33,7 +33,7 @@ class Caches:
         if self.local or self.shared:
             blob = entries.encode(key, entry)
             if self.local:
-                self.local.put(key, blob)
+                self.local.put(key, blob, entry.label)
             if self.shared:
                 self.shared.store(key, blob)
 

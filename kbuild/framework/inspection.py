@@ -10,17 +10,19 @@ from kbuild.backends.registry import Registry
 from kbuild.engine.cache_keys import Recipes
 from kbuild.engine.engine import Engine
 from kbuild.engine.request import Request
+from kbuild.framework.unfused import matching_globs
 from kbuild.settings import Settings
 from kbuild.store import files
 from kbuild.store.folder import Folder
 from kbuild.store.manifest import Record
 
 _MINDSPORE_NAME = re.compile(r".+_\d{10,}")
+_UNWANTED = "it is to be left unfused"
 _KERNEL_SUFFIXES = (".info", ".so", ".o", ".ptx")
 
 
-def inspect(path: str, settings: Settings) -> list[str]:
-    """Gives the names of the kernels that stay. Raises `OSError`."""
+def inspect(path: str, settings: Settings) -> dict[str, bool]:
+    """Gives the names of the kernels that stay, and whether each was verified. Raises `OSError`."""
     folder, recipes = Folder(path), Recipes(settings, Registry.checked(settings))
 
     def survey() -> dict[str, str]:
@@ -28,13 +30,15 @@ def inspect(path: str, settings: Settings) -> list[str]:
         stems = (name.removesuffix(".json") for name in listing if name.endswith(".json"))
         records = folder.manifest.records
         return {
-            name: _staleness(records[name], folder, recipes, settings) if name in records else _flaw(f"{path}/{name}")
+            name: _is_unwanted(f"{path}/{name}", settings)
+            or (_staleness(records[name], folder, recipes, settings) if name in records else _flaw(f"{path}/{name}"))
             for name in stems
             if _MINDSPORE_NAME.fullmatch(name) or any(name + suffix in listing for suffix in _KERNEL_SUFFIXES)
         }
 
     faults = survey()
-    risky = [name for name, fault in faults.items() if fault and _may_be_irreplaceable(name, folder, recipes, settings)]
+    stale = [name for name, fault in faults.items() if fault not in ("", _UNWANTED)]
+    risky = [name for name in stale if _may_be_irreplaceable(name, folder, recipes, settings)]
     if risky:
         _rebuild_or_keep(risky, path, settings)
     if any(faults.values()):
@@ -45,7 +49,14 @@ def inspect(path: str, settings: Settings) -> list[str]:
                     log.info(f"{name} is to be built again: {fault}")
                     os.unlink(f"{path}/{name}.json")
                     folder.withdraw(name)
-    return [name for name, fault in faults.items() if not fault or name in risky]
+    verified = {name for name, record in folder.manifest.records.items() if record.state == "verified"}
+    return {name: name in verified for name, fault in faults.items() if not fault or name in risky}
+
+
+def _is_unwanted(stem: str, settings: Settings) -> str:
+    if settings.unfused and os.path.isfile(f"{stem}.info"):
+        return _UNWANTED if matching_globs(files.read(f"{stem}.info"), settings.unfused) else ""
+    return ""
 
 
 def _may_be_irreplaceable(name: str, folder: Folder, recipes: Recipes, settings: Settings) -> bool:

@@ -30,13 +30,13 @@ class Origin(NamedTuple):
 
     def remember(self, folder: str) -> None:
         with contextlib.suppress(OSError):
-            if _read(folder) != self:
+            if read(folder) != self:
                 Folder(folder).create()
                 files.replace(_path(folder), json.dumps({"version": _VERSION, **self._asdict()}).encode())
 
 
 def recall(folder: str, settings: Settings) -> Settings:
-    origin = _read(folder)
+    origin = read(folder)
     return origin.applied_to(settings) if origin and os.path.isdir(origin.mindspore) else settings
 
 
@@ -44,7 +44,7 @@ def _path(folder: str) -> str:
     return f"{folder}/{OWN_FOLDER}/origin.json"
 
 
-def _read(folder: str) -> Origin | None:
+def read(folder: str) -> Origin | None:
     """Another user's file is passed over, since it names a program to run."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         if os.stat(_path(folder)).st_uid == os.geteuid():

@@ -10,11 +10,14 @@ from collections.abc import Callable, Iterator
 
 from kbuild import log, machine
 from kbuild.engine.engine import Engine
+from kbuild.engine.misses import NEAR_MISS
 from kbuild.engine.report import KernelResult
 from kbuild.engine.request import Request, Text
 from kbuild.framework import KERNEL_FOLDER, cores
 from kbuild.framework.origin import Origin
+from kbuild.framework.recording import Recording
 from kbuild.framework.tally import Tally
+from kbuild.framework.unfused import matching_globs
 from kbuild.framework.wire import Order, Wire, converse
 from kbuild.settings import Settings
 
@@ -39,6 +42,7 @@ class Server:
         self._current_folder_link, self._follow = f"/proc/{framework}/cwd", follow
         self._engine = Engine(settings)
         self.origin: Origin | None = None  # for each folder to remember
+        self.recording: Recording | None = None  # for `--check`
 
     def serve(self, messages: int, replies: int) -> None:
         # A server is never started again, so it outlives a Ctrl-C that the program catches, as a notebook does.
@@ -95,13 +99,19 @@ class Server:
         root = attrs.get("compile_cache") or os.environ.get("MS_COMPILER_CACHE_PATH", "")
         base = os.readlink(self._current_folder_link) if self._follow else ""
         folder = os.path.realpath(os.path.join(base, root, KERNEL_FOLDER))
+        output = self.recording.kernels if self.recording else folder
         if self.origin:
-            self.origin.remember(folder)
+            self.origin.remember(output)
         texts = [Text(data, _label(data, folder, number)) for number, data in enumerate(order.descriptions, 1)]
+        texts = [text for text in texts if not self._is_left_unfused(text, folder)]
         seconds = order.seconds and order.seconds - min(order.seconds / 5, 2.0)  # the rest is for stopping the workers
 
         def ended(kernel: KernelResult, *_: int) -> None:
             self._tally.add("in place" if kernel.in_place else kernel.status, f"{folder}/{kernel.name}")
+            if kernel.verdict == "verified":
+                self._tally.add("verified", f"{folder}/{kernel.name}")
+            if NEAR_MISS in kernel.reason:
+                self._tally.add("miss", kernel.reason[kernel.reason.index(NEAR_MISS) :])
             if kernel.status == "failed":
                 self._on_failure(kernel)
             else:
@@ -112,7 +122,17 @@ class Server:
             if jobs != (self._engine.settings.jobs or machine.usable_cores()):
                 self._engine.close()
                 self._engine = Engine(self._settings._replace(jobs=jobs))
-            self._engine.build(Request(texts, folder, attrs, seconds=seconds), ended)
+            self._engine.build(Request(texts, output, attrs, seconds=seconds), ended)
+        if self.recording:
+            self.recording.put_recorders([text.data for text in texts], folder)
+
+    def _is_left_unfused(self, text: Text, folder: str) -> bool:
+        """MindSpore runs the ops of a kernel that it does not get."""
+        globs = matching_globs(text.data, self._settings.unfused)
+        for glob in globs:
+            self._tally.add("matched", glob)
+            self._tally.add("left unfused", f"{folder}/{_name(text.data)}")
+        return bool(globs)
 
 
 def _interrupt(*_: object) -> None:

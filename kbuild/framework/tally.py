@@ -2,13 +2,20 @@
 
 import json
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 _FUSION_OFF = "graph-kernel fusion was off, and --fuse turns it on"
-_TOO_LATE = "MindSpore's own server built the kernels, because kbuild was attached after it had started"
-_NO_GRAPH = "no graph was compiled, and fusion needs graph mode or mindspore.jit"
+_NO_GRAPH = "no graph was compiled: the program ran in eager mode, and fusion needs graph mode or mindspore.jit"
 _NO_MINDSPORE = "MindSpore was not imported by any Python that kept PYTHONPATH"
+# What the hook can note of a program in which less was fused than its user would expect.
+_CAUSES = {
+    "late": "MindSpore's own server built the kernels, because kbuild was attached after it had started",
+    "eager": "the program ran in eager mode, so only its mindspore.jit functions were fused",
+    "unknown sizes": "ops on unknown sizes were left out, and the flag --enable_dynamic_shape_fusion takes them in",
+}
+_READ_ONLY = "the kernel folder is read-only, so no kernel could be added; MS_COMPILER_CACHE_PATH moves it"
 
 
 class Tally:
@@ -22,24 +29,38 @@ class Tally:
     def add(self, kind: str, value: str | float) -> None:
         os.write(self._file, json.dumps([kind, value]).encode() + b"\n")
 
-    def summary(self) -> str:
+    def events(self) -> dict[str, list[Any]]:
         events: dict[str, list[Any]] = defaultdict(list)
         for event in os.pread(self._file, os.fstat(self._file).st_size, 0).splitlines():
             kind, value = json.loads(event)
             events[kind].append(value)
+        return events
+
+    def summary(self) -> str:
+        events = self.events()
         counted: set[str] = set()
         counts = {}
         # Several ranks may meet one kernel. It counts once, as the first of these.
-        for kind in ("built", "cached", "failed", "in place"):
+        for kind in ("built", "cached", "failed", "left unfused", "in place"):
             counts[kind] = len(set(events[kind]) - counted)
             counted.update(events[kind])
-        line = (
+        parts = [
             f"kbuild: {counts['built']} built, {counts['cached']} cached, {counts['in place']} already in place, "
             f"{counts['failed']} failed in {sum(events['seconds']):.2f} s"
-        )
-        notes = set(events["note"])
-        if "late" in notes:
-            return f"{line}; {_TOO_LATE}"
-        if "fused" in notes or (events["built"] + events["cached"] and "unfused" not in notes):
-            return line
-        return f"{line}; {_FUSION_OFF if 'unfused' in notes else _NO_GRAPH if notes else _NO_MINDSPORE}"
+        ]
+        if kernels := counts["built"] + counts["cached"] + counts["in place"]:
+            verified = len(set(events["verified"]))
+            parts.append(f"{verified} verified, {kernels - verified} unverified")
+        if counts["left unfused"]:
+            parts.append(f"{counts['left unfused']} left unfused, as asked")
+        parts += [f"for {count}, {miss}" for miss, count in Counter(events["miss"]).most_common(1)]
+        return "; ".join([*parts, *_causes(events)])
+
+
+def _causes(events: dict[str, list[Any]]) -> Iterator[str]:
+    notes, has_new = set(events["note"]), bool(events["built"] + events["cached"])
+    yield from (cause for note, cause in _CAUSES.items() if note in notes)
+    if "read-only" in notes and (events["failed"] or not events["in place"]):
+        yield _READ_ONLY
+    if not {"late", "fused"} & notes and ("unfused" in notes or not has_new):
+        yield _FUSION_OFF if "unfused" in notes else _NO_GRAPH if notes else _NO_MINDSPORE

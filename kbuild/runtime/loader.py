@@ -3,13 +3,30 @@
 import _ctypes
 import ctypes
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import c_void_p
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from kbuild.reference.arrays import Array
+
+_ELF_MACHINES = {b"\x3e\x00": "x86_64", b"\xb7\x00": "aarch64"}
+
+
+def host_lacks(library: bytes, target: Mapping[str, Any]) -> str | None:
+    """Why this host cannot run a library. `target` is from its `.json`."""
+    host = os.uname().machine
+    arch = target.get("arch") or _ELF_MACHINES.get(library[18:20], host)
+    if arch != host:
+        return f"it is built for {arch}, and this host is {host}"
+    if not target.get("features"):
+        return None
+    import llvmlite.binding as llvm
+
+    present = llvm.get_host_cpu_features()
+    missing = [feature for feature in target["features"] if not present.get(feature)]
+    return f"this host's CPU lacks {', '.join(missing)}" if missing else None
 
 
 class ContractError(Exception):

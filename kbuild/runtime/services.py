@@ -20,8 +20,8 @@ _HEADER_BYTES = 64  # ahead of a block: its slot, or null if it is not kept, and
 _CLOCK_MONOTONIC = 1
 
 
-def library() -> bytes:
-    code = Code(target.BASELINES[target.HOST_ARCH])
+def library(table: str = RUNTIME_TABLE) -> bytes:
+    code = Code(target.LEAST[target.HOST_ARCH])
     code.lines.append(f"@{REFERENCE} = external hidden constant i64")
     services = _Services(code)
     Threads(code).define()
@@ -30,7 +30,7 @@ def library() -> bytes:
     code.function("void @kbuild_observe(ptr %plan, i64 %steps)", services.observe)
     linked = link(codegen.object_code(code.text(), code.target), end_symbol=REFERENCE)
     exports = {name: place for name, place in linked.functions.items() if name.startswith("kbuild_")}
-    state = elf.SharedData(RUNTIME_TABLE, ctypes.sizeof(State), len(linked.code))
+    state = elf.SharedData(table, ctypes.sizeof(State), len(linked.code))
     return elf.shared_library(elf.Image(code.target.arch, linked.code + bytes(8), exports, state))
 
 

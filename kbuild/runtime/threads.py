@@ -23,7 +23,8 @@ class Threads(StateAccess):
 
     def _launch(self) -> None:
         wanted = self._parameter("wanted", "i32").convert("sext", "i64")
-        threads = wanted.intrinsic("smin", self._read("threads", "i64"))
+        most = self._read("threads", "i64")
+        threads = wanted.equals(0).select(most, wanted.intrinsic("smin", most))  # MindSpore's convention passes 0
         self._code.only_if(threads > 1, lambda: self._together(threads), self._alone)
 
     def _run(self, task: Value, number: Value, threads: Value, data: Value) -> None:

@@ -4,7 +4,7 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from kbuild.errors import KbuildError, SettingsError
@@ -27,11 +27,10 @@ class Imported(NamedTuple):
     refused: list[tuple[str, str]]  # a member, and why
 
 
-def export(cache: Cache, path: str, keys: Sequence[str] | None = None) -> int:
-    """Writes these entries, or all, and returns how many. Damaged ones are left out."""
+def export(path: str, keys: Sequence[str], read: Callable[[str], bytes | None]) -> int:
+    """Writes the entries that `read` gives for these keys, and returns how many. An import keeps their order."""
     check_replaceable(path, "a bundle")
-    keys = [stored.key for stored in sorted(cache.stored())] if keys is None else keys  # an import keeps their order
-    if os.path.isfile(path) and os.path.getsize(path) and not any(map(cache.read, keys)):
+    if os.path.isfile(path) and os.path.getsize(path) and not any(map(read, keys)):
         raise SettingsError(f"there is nothing to export, so {path} is not replaced; `cache import` reads a bundle")
     is_stream = os.path.exists(path) and not os.path.isfile(path)
     real = os.path.realpath(path)
@@ -43,7 +42,7 @@ def export(cache: Cache, path: str, keys: Sequence[str] | None = None) -> int:
         ):
             bundle.writestr(_ABOUT, json.dumps({"version": VERSION}))
             for key in keys:
-                if blob := cache.read(key):
+                if blob := read(key):
                     bundle.writestr(_ENTRIES + key, blob)
         if not is_stream:
             os.rename(staged, real)
@@ -68,15 +67,23 @@ def import_into(cache: Cache, path: str) -> Imported:
                 refused.append((member.filename, "is not the name of an entry in the cache"))
             elif member.file_size > MAX_ENTRY_BYTES:
                 refused.append((member.filename, f"is larger than the limit of {MAX_ENTRY_BYTES >> 20} MiB"))
-            elif not entries.decode(key, blob := _read(bundle, member)):
+            elif not (entry := entries.decode(key, blob := _read(bundle, member))):
                 refused.append((member.filename, "is damaged"))
             elif cache.read(key):
                 present += 1
-            elif cache.put(key, blob):
+            elif cache.put(key, blob, entry.label):
                 added += 1
             else:
                 raise KbuildError(cache.trouble)
     return Imported(added, present, refused)
+
+
+def entries_in(path: str) -> Iterator[entries.Entry]:
+    """Those that are sound."""
+    with _opened(path) as bundle:
+        for member in bundle.infolist():
+            if entry := entries.decode(member.filename.removeprefix(_ENTRIES), _read(bundle, member)):
+                yield entry
 
 
 def _read(bundle: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:

@@ -6,16 +6,18 @@ import fcntl
 import json
 import os
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from kbuild.store import entry as entries
 from kbuild.store import files
-from kbuild.store.entry import Entry
+from kbuild.store.entry import Entry, Label
 
 MISS = "miss: "  # and the reason, as a counter's name
 _LAYOUT = "v1"
+_INDEX = "index"  # a line for each entry: its key, and then its kernel's name. It serves only to explain a miss
+_LATEST = 8
 _COUNTERS_BYTES = 32 << 10  # past this the lines are added up into one
 _ABANDONED_SECONDS = 3600
 
@@ -40,6 +42,8 @@ class Cache:
         self._root = f"{self.folder}/{_LAYOUT}"
         self._claims: int | None = None
         self._mode: int | None = None
+        self._index: dict[str, list[str]] | None = None
+        self._unlisted: list[str] = []  # lines for the index
 
     def get(self, key: str) -> Entry | None:
         path = self._path(key)
@@ -64,10 +68,25 @@ class Cache:
             return None
         return blob if entries.decode(key, blob) else None
 
-    def put(self, key: str, blob: bytes) -> bool:
+    def put(self, key: str, blob: bytes, label: Label | None = None) -> bool:
         stored = self.write_file(f"{key[0]}/{key}", blob)
         self.counts["bytes"] += len(blob) if stored else 0
+        if stored and label:
+            self._unlisted.append(f"{key}{label.kernel}\n")
         return stored
+
+    def labels_of(self, kernel: str) -> list[Label]:
+        """Of the latest entries that earlier builds and imports left for a kernel of this name."""
+        if self._index is None:
+            self._index = defaultdict(list)
+            for line in self.read_file(_INDEX).decode(errors="replace").split("\n"):
+                self._index[line[64:]].append(line[:64])
+        labels = []
+        for key in filter(entries.KEY.fullmatch, self._index.get(kernel, [])[-_LATEST:]):
+            with contextlib.suppress(OSError):
+                entry = entries.decode(key, files.read(self._path(key)))
+                labels += [entry.label] if entry and entry.label and not entry.refusal else []
+        return labels[::-1]
 
     def discard(self, key: str) -> bool:
         """Whether the entry is gone."""
@@ -146,6 +165,10 @@ class Cache:
             claims, self._claims, self._mode = self._claims, None, None
             if claims is not None:
                 os.close(claims)
+        lines, self._unlisted, self._index = self._unlisted, [], None
+        if lines:
+            with contextlib.suppress(OSError), open(self._open_shared(_INDEX, os.O_WRONLY | os.O_APPEND), "ab") as file:
+                file.write("".join(lines).encode(errors="replace"))
         counts, self.counts = +self.counts, Counter()
         if not counts:
             return
@@ -189,6 +212,9 @@ class Cache:
                 if self.discard((oldest := kept.pop()).key):
                     evicted.append(oldest)
                     size -= oldest.size
+        if evicted:
+            keys, lines = {item.key.encode() for item in kept}, self.read_file(_INDEX).splitlines(keepends=True)
+            self.write_file(_INDEX, b"".join(line for line in dict.fromkeys(lines) if line[:64] in keys))
         totals = self.totals()
         counters = {**totals, "bytes": size, "measured": 1, "evicted": totals["evicted"] + len(evicted)}
         self.write_file("counters", json.dumps(counters).encode())

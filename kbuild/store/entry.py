@@ -6,9 +6,19 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-_MAGIC = b"kbuild entry 1\n"
+_MAGIC, _MAGIC_WITHOUT_LABEL = b"kbuild entry 2\n", b"kbuild entry 1\n"
 _BODY = len(_MAGIC) + hashlib.sha256().digest_size
 KEY = re.compile(r"[0-9a-f]{64}")
+
+
+class Label(NamedTuple):
+    """What an entry is of. It plays no part in a lookup."""
+
+    kernel: str
+    backend: str
+    target: str
+    release: str
+    parts: Mapping[str, str]  # a short hash of each part of the key, by name
 
 
 class Entry(NamedTuple):
@@ -18,6 +28,7 @@ class Entry(NamedTuple):
     verified: bool = False
     seconds: float = 0.0
     memory: int = 0
+    label: Label | None = None
 
 
 def is_suffix(text: str) -> bool:
@@ -29,29 +40,41 @@ def encode(key: str, entry: Entry) -> bytes:
     sizes = [{name: len(data) for name, data in group.items()} for group in (entry.files, entry.byproducts)]
     header = json.dumps([*sizes, *entry[2:]]).encode()
     body = b"".join((header, b"\n", *entry.files.values(), *entry.byproducts.values()))
-    return _seal(key, body) + body
+    return _MAGIC + _digest(key, body) + body
 
 
 def decode(key: str, blob: bytes) -> Entry | None:
     """None if it is damaged, or is another key's."""
     body = blob[_BODY:]
-    if blob[:_BODY] != _seal(key, body):
+    if blob[len(_MAGIC) : _BODY] != _digest(key, body) or not blob.startswith((_MAGIC, _MAGIC_WITHOUT_LABEL)):
         return None
     groups: tuple[dict[str, bytes], ...] = ({}, {})
     try:
         position = body.index(b"\n") + 1
-        *sizes, refusal, verified, seconds, memory = json.loads(body[:position])
+        header = json.loads(body[:position]) + [None] * blob.startswith(_MAGIC_WITHOUT_LABEL)
+        *sizes, refusal, verified, seconds, memory, label = header
         for group, listed in zip(groups, sizes, strict=True):
             for name, size in listed.items():
                 group[name] = body[position : position + size]
                 position += size
         entry = Entry(groups[0], groups[1], str(refusal), verified is True, float(seconds), int(memory))
-    except (ValueError, TypeError, AttributeError, ArithmeticError, RecursionError):
+        if label:
+            kernel, backend, target, release = map(str, label[:4])
+            entry = entry._replace(label=Label(kernel, backend, target, release, dict(label[4])))
+    except (ValueError, TypeError, AttributeError, ArithmeticError, LookupError, RecursionError):
         return None
     return entry if all(map(is_suffix, entry.files)) and (entry.refusal or ".json" in entry.files) else None
 
 
-def _seal(key: str, body: bytes) -> bytes:
+def _digest(key: str, body: bytes) -> bytes:
     digest = hashlib.sha256(key.encode())
     digest.update(body)
-    return _MAGIC + digest.digest()
+    return digest.digest()
+
+
+def target_of(files: Mapping[str, bytes]) -> str:
+    """The device that a kernel's `.json` names, or an empty string."""
+    try:
+        return str(json.loads(files[".json"])["target"]["cpu"])
+    except (ValueError, LookupError, TypeError):
+        return ""

@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from kbuild.store import files
@@ -28,7 +28,23 @@ class Record(NamedTuple):
     files_stamp: str
     files_digest: str  # settles it when the stamp differs, as after a copy or a chmod
     state: str  # verified; retry, if a backend that might have won was cut short or changed; or empty
-    story: str  # JSON: why it was built, and the candidates
+    story: str  # a `Story`, as JSON
+
+
+class Story(NamedTuple):
+    """How a kernel came to be. The first release wrote only the first two fields."""
+
+    reason: str = ""
+    candidates: Sequence[Sequence[Any]] = ()
+    release: str = ""
+    keys: Sequence[str] = ()  # of the cache entries that settled it; the winner's is first
+
+
+def story_of(record: Record | None) -> Story:
+    try:
+        return Story(*json.loads(record.story if record else "[]"))
+    except (ValueError, TypeError):
+        return Story()
 
 
 def recipe_id(recipe: dict[str, Any]) -> str:

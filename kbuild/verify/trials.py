@@ -1,7 +1,6 @@
 """Decides whether a built kernel is right."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -10,7 +9,7 @@ import numpy as np
 from kbuild.description import Description, Graph
 from kbuild.reference.arrays import Array, carrier_type
 from kbuild.reference.evaluation import Results, last_uses
-from kbuild.runtime.loader import ContractError, Kernel
+from kbuild.runtime.loader import ContractError, Kernel, host_lacks
 from kbuild.verify.checked_call import run
 from kbuild.verify.compare import Finding, compare, expect, named
 from kbuild.verify.deep import judge
@@ -25,7 +24,6 @@ _LONG_SUM = 4096  # with more terms, one of them may be lost in the tolerance
 _MOST_PRODUCTS_FOR_INTERVALS = 8  # each product widens them by about the root of its depth
 _COMPARED_SHARE = 0.99  # of each result's elements, in one trial
 _FURTHER_SEEDS = (3, 4, 5, 6)  # while rounding decides too much, as when it tips a ReLU in a backward pass
-_ELF_MACHINES = {b"\x3e\x00": "x86_64", b"\xb7\x00": "aarch64"}
 
 
 class Verdict(NamedTuple):
@@ -41,7 +39,7 @@ def verify(description: Description, files: Mapping[str, bytes], memory_limit: i
     retargeted = target or f"{description.name}_kernel\0".encode() in files.get(".so", b"")
     if ".so" not in files or not (description.process == "cpu" or retargeted):
         return Verdict("not verified", "it is not a CPU kernel")
-    if obstacle := _host_lacks(files[".so"], target):
+    if obstacle := host_lacks(files[".so"], target):
         return Verdict("not verified", obstacle)
     if description.graph is None:
         return Verdict("not verified", f"there is no reference for it: {description.unsupported}")
@@ -49,7 +47,7 @@ def verify(description: Description, files: Mapping[str, bytes], memory_limit: i
     if not graphs:
         return Verdict("not verified", "no sizes were found that its unknown dimensions allow")
     if not target:
-        graphs = [_without_echoes(graph) for graph in graphs]
+        graphs = [without_echoes(graph) for graph in graphs]
     if (needed := max(map(memory_needed, graphs))) > memory_limit:
         return Verdict("not verified", f"it is too large: it needs {needed >> 20:,} MiB of {memory_limit >> 20:,}")
     try:
@@ -75,24 +73,10 @@ def check(
     return _verdict([_trial(kernel, graph, inputs, tolerance, threads, misalign=True)])
 
 
-def _without_echoes(graph: Graph) -> Graph:
+def without_echoes(graph: Graph) -> Graph:
     """AKG never fills an `Assign`'s result."""
     outputs = (output._replace(source=None) if n in graph.echoes else output for n, output in enumerate(graph.outputs))
     return graph._replace(outputs=tuple(outputs))
-
-
-def _host_lacks(library: bytes, target: Mapping[str, Any]) -> str | None:
-    host = os.uname().machine
-    arch = target.get("arch") or _ELF_MACHINES.get(library[18:20], host)
-    if arch != host:
-        return f"it is built for {arch}, and this host is {host}"
-    if not target.get("features"):
-        return None
-    import llvmlite.binding as llvm
-
-    present = llvm.get_host_cpu_features()
-    missing = [feature for feature in target["features"] if not present.get(feature)]
-    return f"this host's CPU lacks {', '.join(missing)}" if missing else None
 
 
 def _argument_bytes(graph: Graph) -> int:

@@ -158,7 +158,9 @@ def test_the_layer_is_found():
     document = summed()
     document["op_desc"][0]["ptr_address"] = "0x55d0"
     document["op_desc"][1]["ptr_address"] = "Default/network/dense/ReduceSum-op3"
-    assert of(document).layer == "Default/network/dense/ReduceSum-op3"
+    assert of(document).layer == "Default/network/dense"
+    document["op_desc"][-1]["ptr_address"] = "Gradients/Default/network/dense/Grad_MatMul/ReduceSum-op3"
+    assert of(document).layer == "Default/network/dense"
     assert of(summed()).layer == ""
 
 

@@ -24,6 +24,27 @@ def small(x=X):
     np.testing.assert_allclose(total.asnumpy(), (x * x).sum(1), rtol=1e-5)
 
 
+def late_nan():
+    function = ms.jit(_logarithm)
+    for shift in (3, 2.5, 0):
+        function(ms.Tensor(X + np.float32(shift))).asnumpy()
+
+
+def _logarithm(x):
+    return ops.log(x * 2 + 0.5) * x + 1
+
+
+def eager_with_jit():
+    ms.set_context(mode=ms.PYNATIVE_MODE)
+    ms.jit(_logarithm)(ms.Tensor(X)).asnumpy()
+
+
+def any_batch():
+    net = Small()
+    net.set_inputs(ms.Tensor(shape=[None, 6], dtype=ms.float32))
+    net(ms.Tensor(X))[0].asnumpy()
+
+
 def elsewhere():
     os.makedirs("elsewhere", exist_ok=True)
     os.chdir("elsewhere")

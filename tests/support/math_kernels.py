@@ -10,7 +10,7 @@ import numpy as np
 
 from kbuild.compiler.cpu import elf, link, target
 from kbuild.compiler.llvm import builder, codegen
-from kbuild.compiler.llvm.math import FUNCTIONS
+from kbuild.compiler.llvm.math import FAST_FUNCTIONS, FUNCTIONS
 from tests.support.arm import arm_program, can_emulate
 
 DTYPES = {"float": np.float32, "double": np.float64}
@@ -108,4 +108,5 @@ class Kernel:
 
 @functools.cache
 def kernel(name, element, cpu=HOST, lanes=None):
-    return Kernel(loop_text(FUNCTIONS[name], arity(name), element, cpu, lanes or full_lanes(cpu, element)), cpu)
+    function = (FAST_FUNCTIONS if cpu.fast_math else FUNCTIONS)[name]
+    return Kernel(loop_text(function, arity(name), element, cpu, lanes or full_lanes(cpu, element)), cpu)

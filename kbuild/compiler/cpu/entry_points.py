@@ -24,7 +24,7 @@ Launch = Callable[[Value, Value], object]
 
 
 def static_image(name: str, program: Program, target: Target) -> Image:
-    entries = entry_points(target)
+    entries = entry_points(target._replace(fast_math=False))
     start = len(entries.code)
     own = link(codegen.object_code(program.ir, target), start + plan.size_of(len(program.steps)))
     steps = [plan.Step(own.functions[step.name].start - start, step.threads, step.pieces) for step in program.steps]

@@ -17,6 +17,8 @@ _NUMBERS = {
         "exit_group": 231,
         "futex": 202,
         "getpid": 39,
+        "openat": 257,
+        "close": 3,
     },
     "aarch64": {
         "mmap": 222,
@@ -27,10 +29,13 @@ _NUMBERS = {
         "exit_group": 94,
         "futex": 98,
         "getpid": 172,
+        "openat": 56,
+        "close": 57,
     },
 }
 _READ_WRITE, _PRIVATE_ANONYMOUS, _HUGE_PAGES = 3, 0x22, 14
 _FUTEX_WAIT, _FUTEX_WAKE = 128, 129  # within one process
+_HERE, _WRITE_NEW, _OWNER_ONLY = -100, 0o2000301, 0o600  # AT_FDCWD; O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC
 _MOST_DIGITS = 20
 
 
@@ -69,6 +74,26 @@ def sleep_while(word: Value, seen: Value) -> None:
 
 def wake(word: Value, sleepers: Value) -> None:
     _system_call(word.code, "futex", word, _FUTEX_WAKE, sleepers)
+
+
+def create_file(path: Value) -> Value:
+    """A descriptor, or a negative number if the file exists or cannot be made."""
+    return _system_call(path.code, "openat", _HERE, path, _WRITE_NEW, _OWNER_ONLY)
+
+
+def write_all(descriptor: Value, pointer: Value, size: int) -> None:
+    """Stops early if the disk is full."""
+    code = descriptor.code
+
+    def some(done: list[Value]) -> tuple[list[Value], Value]:
+        written = _system_call(code, "write", descriptor, code.offset(pointer, done[0], "i8"), size - done[0])
+        return [done[0] + written], (written > 0) & (done[0] + written < size)
+
+    code.repeat([descriptor.like(0)], some)
+
+
+def close_file(descriptor: Value) -> None:
+    _system_call(descriptor.code, "close", descriptor)
 
 
 def fail(code: Code, *parts: str | Value) -> None:

@@ -9,6 +9,7 @@ class Target(NamedTuple):
     cpu: str  # LLVM's name for it
     features: tuple[str, ...]  # what a kernel may use; for a named CPU, the main ones
     overrides: str = ""  # LLVM's feature string, for a host that may lack some of its model's features
+    fast_math: bool = False
 
     @property
     def triple(self) -> str:
@@ -59,6 +60,7 @@ NAMED = {
 }
 # For a description that names another architecture than the host's. MindSpore itself assumes AVX2 on x86.
 BASELINES = {"x86_64": NAMED["x86-64-v3"], "aarch64": NAMED["armv8-a"]}
+LEAST = {"x86_64": NAMED["x86-64-v2"], "aarch64": NAMED["armv8-a"]}  # for code that must run on any host
 HOST_ARCH = os.uname().machine
 
 

@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 from kbuild.compiler.cpu import vector_memory
 from kbuild.compiler.llvm import conversions
 from kbuild.compiler.llvm.builder import Value
-from kbuild.compiler.llvm.math import FUNCTIONS, constant_power
+from kbuild.compiler.llvm.math import FAST_FUNCTIONS, FUNCTIONS, constant_power
 from kbuild.description.dtypes import BOOL, DType, Number
 from kbuild.description.graph import COMPARISONS, TRANSCENDENTAL
 
 _COMBINERS = {"ReduceSum": "Add", "CumSum": "Add", "ReduceProd": "Mul", "CumProd": "Mul"}
+_CONTRACTIBLE = {"Add": "fadd", "Sub": "fsub", "Mul": "fmul"}
 WITHOUT_NAN = {"ReduceMax": "Maximum", "ReduceMin": "Minimum"}  # the same reductions of floats, in one instruction
 _FLOAT_PREDICATES = {"Equal": "oeq", "NotEqual": "une", "Less": "olt", "LessEqual": "ole", "Greater": "ogt"}
 _FLOAT_PREDICATES["GreaterEqual"] = "oge"
@@ -41,6 +42,10 @@ def apply(name: str, operands: Sequence[Value], source: DType, result: DType, kn
         return conversions.narrow(constant_power(floats[0], known), result)
     if name in COMPARISONS:
         return floats[0].compare(_FLOAT_PREDICATES[name], floats[1])
+    if floats[0].code.target.fast_math and name in _CONTRACTIBLE:
+        return conversions.narrow(floats[0].binary(f"{_CONTRACTIBLE[name]} contract", floats[1]), result)
+    if floats[0].code.target.fast_math and name in FAST_FUNCTIONS and floats[0].element == "float":
+        return conversions.narrow(FAST_FUNCTIONS[name](*floats), result)
     return conversions.narrow((_ON_FLOATS.get(name) or FUNCTIONS[name])(*floats), result)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kbuild.description.builder import Builder
+from kbuild.description.dtypes import FLOAT32, FLOAT64
 from kbuild.description.graph import (
     CHANNELS_FIRST,
     CHANNELS_LAST,
@@ -17,13 +18,13 @@ from kbuild.description.graph import (
 )
 
 
-def rewrite(graph: Graph) -> Graph:
+def rewrite(graph: Graph, fast_math: bool = False) -> Graph:
     """Ops that the results no longer need are left in; lowering drops them."""
     names = {op.name for op in graph.ops}
     for needs, kind in (("Pad", _JoinPads), ("BroadcastTo", _BroadcastLate), ("Windows", _ChannelsLast)):
         if needs in names:
             graph = kind(graph).run()
-    return graph
+    return _Reciprocals(graph).run() if fast_math and "Div" in names else graph
 
 
 class _Rewriter:
@@ -68,6 +69,16 @@ class _BroadcastLate(_Rewriter):
             return None
         operands = [made.inputs[0] if (made := self.made_by("BroadcastTo", x)) else x for x in op.inputs]
         return self.b.broadcast(self.b.elementwise(op.name, operands, op.output.dtype), op.output.shape)
+
+
+class _Reciprocals(_Rewriter):
+    """Multiplies by the reciprocal of a divisor that serves many elements. This changes the rounding."""
+
+    def improve(self, op: Op) -> Tensor | None:
+        if op.name != "Div" or op.output.dtype not in (FLOAT32, FLOAT64) or op.inputs[1].size * 4 > op.output.size:
+            return None
+        x, divisor = op.inputs
+        return self.b.apply("Mul", x, self.b.apply("Div", self.b.constant([1], x.dtype, (1,)), divisor))
 
 
 class _Piece(NamedTuple):

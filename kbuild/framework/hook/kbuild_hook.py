@@ -18,9 +18,12 @@ from . import kbuild_link as link  # noqa: E402
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _FLAGS = "MS_DEV_GRAPH_KERNEL_FLAGS"
+_EAGER = 1  # MindSpore's PYNATIVE_MODE
 
 
 def install() -> None:
+    if link.is_frozen():
+        os.environ.update(_frozen().session_variables())
     if "mindspore" in sys.modules:
         _adopt(sys.modules["mindspore"], _kernel_threads(), was_imported=True)
     else:
@@ -96,6 +99,8 @@ def _adopt(mindspore: Any, threads: int, was_imported: bool = False) -> None:
 
     os.environ.update({link.PYTHON: sys.executable, link.PACKAGE: os.path.dirname(mindspore.__file__)})
     options = json.loads(os.environ[link.SESSION])
+    if link.is_frozen():
+        _frozen().check_cpu()
     try:
         core = sys.modules["mindspore._c_expression"]
         # Each executor takes the server's folder from this module as it is made, and some are made already.
@@ -130,11 +135,17 @@ def _has_own_server() -> bool:
     return False
 
 
+def _frozen() -> ModuleType:
+    from . import kbuild_frozen
+
+    return kbuild_frozen
+
+
 def _load_runtime(threads: int, profile_folder: str | None) -> None:
     from .kbuild_runtime import Runtime
 
     try:
-        runtime = Runtime(link.fetch(["fetch", "runtime"]))
+        runtime = Runtime(_frozen().runtime_library() if link.is_frozen() else link.fetch(["fetch", "runtime"]))
     except OSError as error:
         print(
             f"kbuild: kernels will run on OpenMP's threads, as kbuild's runtime did not load: {error}", file=sys.stderr
@@ -156,7 +167,7 @@ class _Context:
         self._variables = {name: os.environ[name] for name in (link.SOCKET, link.SESSION, link.PYTHON, link.PACKAGE)}
         self._users_text: dict[str, str] = {}  # for each text of flags that kbuild wrote, what it replaced
         self._spaces = 0
-        self.takes_whole_clusters = False
+        self.takes_whole_clusters = self._fuses_unknown_sizes = False
 
     def _get(self, name: str) -> Any:
         return self._core.MSContext.get_instance().get_param(getattr(self._names, name))
@@ -173,6 +184,10 @@ class _Context:
                 config = dict(config)
             is_fused = self.prepare(config if isinstance(config, dict) else None)
             _note("fused" if is_fused else "unfused")
+            if is_fused and self._get("mode") == _EAGER:
+                _note("eager")
+            if is_fused and not self._fuses_unknown_sizes and _has_unknown_size(rest[2:]):
+                _note("unknown sizes")
             phase = next((part for part in rest if isinstance(part, str)), "")
             if not self.takes_whole_clusters or phase.startswith("export"):
                 return compile_graph(*rest, config)
@@ -213,7 +228,12 @@ class _Context:
         else:
             text = self._completed(in_context)
             self._set("graph_kernel_flags", text)
-        self._inspect_folder()
+        self._fuses_unknown_sizes = flags.is_dynamic(flags.parse(text))
+        if self._options["check"]:
+            self._set("compile_cache_path", self._options["check"][0])
+            os.environ["MS_COMPILER_CACHE_PATH"] = self._options["check"][0]
+        elif not link.is_frozen():
+            self._inspect_folder()
         return self._is_on(flags.parse(text))
 
     def _is_on(self, given: flags.Flags) -> bool:
@@ -239,8 +259,17 @@ class _Context:
     def _inspect_folder(self) -> None:
         root = self._get("compile_cache_path") or os.environ.get("MS_COMPILER_CACHE_PATH", "")
         folder = os.path.join(root, "akg_kernel_meta")
+        if not os.access(next(filter(os.path.exists, (folder, root, "."))), os.W_OK):
+            _note("read-only")
         if os.path.isdir(folder):
             _inspect(os.path.realpath(folder))
+
+
+def _has_unknown_size(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return any(map(_has_unknown_size, value))
+    is_tensor = isinstance(value, sys.modules["mindspore"].Tensor)
+    return is_tensor and any(extent is None or extent < 0 for extent in value.shape)
 
 
 @functools.cache

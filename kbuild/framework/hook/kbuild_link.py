@@ -10,10 +10,18 @@ SOCKET = "_KBUILD_SOCKET"  # the name of the warm process's abstract socket
 SESSION = "_KBUILD_SESSION"  # JSON: the options of `kbuild run`, its folder, and the command that starts kbuild
 PYTHON = "_KBUILD_PYTHON"  # the Python that imported MindSpore
 PACKAGE = "_KBUILD_PACKAGE"  # the folder that it was imported from
+FROZEN = os.path.join(os.path.dirname(os.path.abspath(__file__)), "frozen.json")
+
+
+def is_frozen() -> bool:
+    """Whether this is a copy of the hook that `kbuild freeze` made, with no kbuild behind it."""
+    return os.path.exists(FROZEN)
 
 
 def call(words: list[str], descriptors: tuple[int, ...] = ()) -> bool:
     """Asks the warm process. False if there is none: ranks may outlive the `kbuild run` that started them."""
+    if is_frozen():
+        return False
     fields = [str(len(words)), *words, *(part for item in os.environ.items() for part in item)]
     message = b"\0".join(map(os.fsencode, fields))
     packed = b"".join(descriptor.to_bytes(4, sys.byteorder) for descriptor in (2, *descriptors))
@@ -69,8 +77,23 @@ def cold_command(words: list[str]) -> list[str]:
 
 def serve(role: str) -> None:
     """Stands where MindSpore's server would, and hands its pipes to kbuild."""
+    if is_frozen():
+        _serve_nothing(int(sys.argv[1]), int(sys.argv[2]))
+        return
     words = [role, str(os.getppid())]
     if call(words, (int(sys.argv[1]), int(sys.argv[2]))):
         os._exit(0)
     command = cold_command([*words, *sys.argv[1:3]])
     os.execv(command[0], command)
+
+
+def _serve_nothing(messages: int, replies: int) -> None:
+    """Says that each batch is done. MindSpore finds no kernel, and runs its ops one by one."""
+    with open(messages, "rb") as lines:
+        for message in map(bytes.strip, lines):
+            if message == b"AKG/WAIT":
+                cause = "the frozen folder lacks kernels that this program needs, so their ops run unfused"
+                print(f"kbuild: warning: {cause}", file=sys.stderr)
+            os.write(replies, b"[~]True\n" if message == b"AKG/WAIT" else b"[~]ACK\n")
+            if message in (b"", b"FINISH"):
+                return

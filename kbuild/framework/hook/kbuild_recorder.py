@@ -47,7 +47,6 @@ class Recorder:
         self._events = mmap.mmap(-1, _MOST_EVENTS * ctypes.sizeof(Event), mmap.MAP_PRIVATE)
         state = self._state
         state.events, state.event_limit = ctypes.addressof(ctypes.c_char.from_buffer(self._events)), _MOST_EVENTS
-        state.clock_gettime = address_of(ctypes.CDLL(None), "clock_gettime")
         state.observe = address_of(self._library, "kbuild_observe")
         self._profiler = self._core.Profiler.get_instance("CPU")
         self._profiler.init(self._folder)

@@ -27,7 +27,7 @@ class State(ctypes.Structure):
 
     _fields_ = (
         *((name, c_void_p) for name in ("launch", "allocate", "release", "observe")),
-        *((name, c_void_p) for name in ("create_thread", "clock_gettime", "events")),
+        *((name, c_void_p) for name in ("create_thread", "clock_gettime", "events", "open_library", "find_symbol")),
         *((name, c_int64) for name in ("threads", "flushes", "event_count", "event_limit")),
         ("blocks", Block * KEPT_BLOCKS),
         # Of the threads.
@@ -41,14 +41,17 @@ def address_of(library: ctypes.CDLL, symbol: str) -> int | None:
 
 
 class Runtime:
-    def __init__(self, image: bytes) -> None:
+    def __init__(self, image: bytes, table: str = _TABLE) -> None:
         """Raises `OSError`. It must come before the kernels that are to use it."""
         self._file = os.memfd_create("kbuild-runtime")  # stays open, so that no other library gets the same path
         os.write(self._file, image)
         self.library = ctypes.CDLL(f"/proc/self/fd/{self._file}", os.RTLD_GLOBAL)
-        self.state = State.in_dll(self.library, _TABLE)
+        self.state = State.in_dll(self.library, table)
         self.state.release = address_of(self.library, "kbuild_release")
         self.state.allocate = address_of(self.library, "kbuild_allocate")
+        self.state.clock_gettime, self.state.open_library, self.state.find_symbol = (
+            address_of(ctypes.CDLL(None), name) for name in ("clock_gettime", "dlopen", "dlsym")
+        )
 
     def use_threads(self, threads: int, flushes_subnormals: bool = False) -> None:
         """Runs kernels on at most so many threads, in place of the caller's OpenMP."""

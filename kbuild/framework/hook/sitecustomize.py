@@ -16,7 +16,8 @@ def _start():  # type: ignore[no-untyped-def]
     if os.path.dirname(getattr(sys, "argv", [""])[0]) == _HERE:
         return  # MindSpore is starting its build server, which is no part of the user's program
     sys.path[:] = [path for path in sys.path if path != _HERE]
-    if sys.version_info >= (3, 9) and "_KBUILD_SESSION" in os.environ:
+    is_wanted = "_KBUILD_SESSION" in os.environ or os.path.exists(os.path.join(_HERE, "frozen.json"))
+    if sys.version_info >= (3, 9) and is_wanted:
         load_hook().install()  # type: ignore[no-untyped-call]
     this = sys.modules.pop(__name__)
     try:

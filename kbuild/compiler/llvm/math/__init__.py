@@ -7,10 +7,10 @@ whether the target has fused multiply-add. Some emit blocks of their own. docs/m
 from collections.abc import Callable
 
 from kbuild.compiler.llvm.builder import Value
-from kbuild.compiler.llvm.math import error_function, exponential, hyperbolic, logarithm, power, trigonometric
+from kbuild.compiler.llvm.math import error_function, exponential, fast, hyperbolic, logarithm, power, trigonometric
 from kbuild.compiler.llvm.math.power import constant_power
 
-__all__ = ["FUNCTIONS", "constant_power"]
+__all__ = ["FAST_FUNCTIONS", "FUNCTIONS", "constant_power"]
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     "Exp": exponential.exp,
@@ -35,3 +35,4 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "Acosh": hyperbolic.acosh,
     "Atanh": hyperbolic.atanh,
 }
+FAST_FUNCTIONS: dict[str, Callable[..., Value]] = {"Exp": fast.exp, "Tanh": fast.tanh}  # of floats only

@@ -47,6 +47,13 @@ EXPM1 = {
     ),
 }
 
+# exp(x) - 1 = x + x^2 P(x), for --fast-math, with P on [-0.3467, 0.3467]
+EXPM1_FAST = {
+    "float": (  # relative error 2^-21.1
+        0.4999940097332001, 0.16666831076145172, 0.04187270998954773, 0.00833806861191988,
+    ),
+}
+
 # 2^x = 1 + x P(x), to a few ulps, with P on [-0.5, 0.5]
 EXP2_ROUGH = {
     "float": (  # relative error 2^-23.1

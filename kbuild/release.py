@@ -1,0 +1,3 @@
+"""This release's number. Reading it from the package's metadata would slow every build."""
+
+VERSION = "0.1.0"
