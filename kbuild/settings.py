@@ -133,7 +133,7 @@ def _tables(value: Any) -> dict[str, dict[str, Any]]:
 _READERS: dict[str, Callable[[Any], Any]] = {
     "jobs": _count,
     "backend": _names,
-    "target": _one_of("cpu"),
+    "target": _one_of("cpu", "cuda"),
     "cpu": _text,
     "fast_math": _switch,
     "select": _one_of(*SELECTORS),

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import llvmlite
@@ -13,17 +14,20 @@ import kbuild.compiler
 import kbuild.description
 from kbuild.backends.base import CompileError, Job, OptionError, Product
 from kbuild.compiler.cpu import target
-from kbuild.compiler.cpu.target import Target
+from kbuild.compiler.cuda.target import CAPABILITIES, UnfitError
+from kbuild.compiler.llvm.target import Target
 
 if TYPE_CHECKING:
+    from kbuild.compiler.cuda.kernel import Source
     from kbuild.compiler.summary import StageSummary
 
-_OPTIONS = ("cpu", "fast_math", "schedules")
+_OPTIONS = ("compute_capability", "cpu", "fast_math", "schedules")
 _ARCH_NAMES = {"arm64": "aarch64", "amd64": "x86_64", "x86-64": "x86_64"}
 
 
 class NativeBackend:
-    targets = frozenset({"cpu"})
+    targets = frozenset({"cpu", "cuda"})
+    unused_parts = MappingProxyType({"cpu": ("compute_capability",), "cuda": ("cpu", "schedules")})
     reads_attrs = False
 
     def __init__(self, name: str, options: Mapping[str, Any]) -> None:
@@ -33,6 +37,10 @@ class NativeBackend:
         self._fast_math = options.get("fast_math", False)
         if not isinstance(self._fast_math, bool):
             raise OptionError("fast_math must be true or false")
+        self._capability = str(options.get("compute_capability", ""))
+        if self._capability and self._capability not in CAPABILITIES:
+            raise OptionError(f"compute_capability = {self._capability[:40]!r} is not one of {', '.join(CAPABILITIES)}")
+        self._last_source: tuple[Job, Source] | None = None
         self._cpu = options.get("cpu", "host")
         self._asker: tuple[str, Target] | None = None
         if self._cpu not in ("host", *target.NAMED):
@@ -53,6 +61,7 @@ class NativeBackend:
             "compiler": _source_digest(),
             "llvmlite": llvmlite.__version__,
             "cpu": self._asker[0] if self._asker else self._cpu_part(),
+            "compute_capability": self._capability,
             "schedules": repr(list(self._pins.items())),
             **({"numerics": "fast"} if self._fast_math else {}),
         }
@@ -88,6 +97,8 @@ class NativeBackend:
     def refusal(self, job: Job) -> str | None:
         if job.description.graph is None:
             return job.description.unsupported
+        if job.process == "cuda":
+            return self._gpu_refusal(job)
         if (arch := self._arch(job)) not in target.BASELINES:
             return f"target_info.arch: {arch[:40]!r} is not one of {', '.join(target.BASELINES)}"
         if arch == self._own_target.arch == "x86_64" and "sse4.1" not in self._own_target.features:
@@ -104,6 +115,10 @@ class NativeBackend:
         name, graph = job.description.name, job.description.graph
         if (cause := self.refusal(job)) or graph is None:
             raise CompileError(str(cause))
+        if job.process == "cuda":
+            from kbuild.compiler.cuda.pipeline import files_of
+
+            return Product(files_of(job.description, self._gpu_source(job), self._gpu_for(job), job.dump))
         if job.description.dynamic:
             return Product(compile_dynamic(name, graph, self._target_for(job), job.dump))
         return Product(compile_graph(name, graph, self._target_for(job), self._pin_for(name), job.dump))
@@ -116,6 +131,35 @@ class NativeBackend:
         if graph is None or job.description.dynamic or job.process != "cpu":
             return []
         return summarise(graph, self._target_for(job), self._pin_for(job.description.name))
+
+    def _capability_for(self, job: Job) -> str:
+        stated = job.description.target_info.get("compute_capability")
+        return str(stated or job.description.document.get("compute_capability") or self._capability)
+
+    def _gpu_for(self, job: Job) -> Target:
+        return CAPABILITIES[self._capability_for(job)]._replace(fast_math=self._fast_math)
+
+    def _gpu_refusal(self, job: Job) -> str | None:
+        if not (capability := self._capability_for(job)):
+            return (
+                'it needs the GPU\'s compute capability, such as "8.0": set target_info.compute_capability in the '
+                "description, or backends.native.compute_capability"
+            )
+        if capability not in CAPABILITIES:
+            return f"target_info.compute_capability: {capability[:40]!r} is not one of {', '.join(CAPABILITIES)}"
+        try:
+            self._gpu_source(job)
+        except UnfitError as error:
+            return str(error)
+        return None
+
+    def _gpu_source(self, job: Job) -> "Source":
+        """Only writing it shows whether a graph fits, so it is kept for the compile that follows."""
+        from kbuild.compiler.cuda.pipeline import source_of
+
+        if not self._last_source or self._last_source[0] is not job:
+            self._last_source = job, source_of(job.description, self._gpu_for(job))
+        return self._last_source[1]
 
     def _target_for(self, job: Job) -> Target:
         arch = self._arch(job)

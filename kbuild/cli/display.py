@@ -85,7 +85,8 @@ def summary(report: Report) -> str:
         **{verdict: tally[verdict] for verdict in ("verified", "not verified", "wrong")},
     }
     told = ", ".join(f"{count} {what}" for what, count in parts.items() if count) or "no kernels"
-    return f"kbuild: {told} in {report.seconds:.2f} s"
+    caveat = next((x.verdict_reason for x in report.kernels if x.verdict == "verified" and x.verdict_reason), "")
+    return f"kbuild: {told} in {report.seconds:.2f} s" + f"; verified {caveat}" * bool(caveat)
 
 
 def _costs(report: Report) -> list[str]:

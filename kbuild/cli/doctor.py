@@ -46,7 +46,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _try(backend: str, device: str, settings: Settings) -> _Trial:
-    alone = settings._replace(backend=(backend,), kernels=(), select="first", target=None, verify=device == "cpu")
+    alone = settings._replace(backend=(backend,), kernels=(), select="first", target=None, verify=device != "aicore")
     alone = alone._replace(no_cache=True, remote_cache=None, cluster=None)
     with tempfile.TemporaryDirectory() as folder, Engine(alone) as engine:
         report = engine.build(Request([Text(sample_description(device))], folder))
@@ -54,7 +54,8 @@ def _try(backend: str, device: str, settings: Settings) -> _Trial:
     if kernel.status == "failed":
         return _Trial(backend, device, False, kernel.candidates[0].reason if kernel.candidates else str(kernel.error))
     verified = " and verified" if kernel.verdict == "verified" else ""
-    return _Trial(backend, device, True, f"built{verified} a kernel in {report.seconds:.2f} s")
+    where = f", {kernel.verdict_reason}" if verified and kernel.verdict_reason else ""
+    return _Trial(backend, device, True, f"built{verified} a kernel in {report.seconds:.2f} s{where}")
 
 
 def _shown(trial: _Trial, as_json: bool) -> _Trial:

@@ -10,7 +10,7 @@ _SWITCH = {"action": "store_const", "const": True}
 _FLAGS: dict[str, dict[str, Any]] = {
     "jobs": {"metavar": "N", "help": "jobs at a time (default: every core that may be used)"},
     "backend": {"metavar": "NAME", "action": "append", "help": "a backend to use; repeat it, in the selector's order"},
-    "target": {"metavar": "cpu", "help": "build for this host, whatever device a description names"},
+    "target": {"metavar": "cpu|cuda", "help": "build for this host or for a GPU, whatever a description names"},
     "cpu": {"metavar": "LEVEL", "help": "the CPU that native builds for, such as x86-64-v3 (default: this host's)"},
     "fast_math": {**_SWITCH, "help": "let native fuse and shorten arithmetic, which changes the last bits"},
     "select": {"metavar": "|".join(SELECTORS), "help": "how the winner is chosen"},

@@ -19,7 +19,7 @@ from kbuild.reference.arrays import Array, numpy_type
 from kbuild.runtime.loader import ContractError, Kernel
 from kbuild.verify.checked_call import run
 from kbuild.verify.compare import named
-from kbuild.verify.trials import findings_of, tolerance_of, without_echoes
+from kbuild.verify.trials import findings_of, tolerance_of
 
 _VERSION = 1
 _ABOUT, _DESCRIPTION, _INPUTS = "call.json", "kernel.info", "inputs.npz"
@@ -61,7 +61,7 @@ def _judge_kept() -> Fault | None:
     (description, inputs), files = _kept[0]
     facts, graph = json.loads(files[".json"]), description.graph
     assert graph
-    graph = graph if "target" in facts else without_echoes(graph)
+    graph = graph if "target" in facts else graph.without_echoes()
     try:
         with Kernel(files[".so"], description.name) as kernel:
             results = run(kernel, graph, inputs, threads=2)

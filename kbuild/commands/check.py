@@ -29,7 +29,8 @@ def check(paths: Iterable[str], settings: Settings, dims: Mapping[str, int] | No
     for found in sources.find(paths):
         label = sources.label(found)
         try:
-            description = parse(sources.specialised(sources.contents(found), dims))
+            data = sources.specialised(sources.contents(found), dims)
+            description = parse(sources.for_gpu(data) if settings.target == "cuda" else data)
             seen.setdefault(description.name, {}).setdefault(description.digest, label)
         except DescriptionError as error:
             findings.append(Finding(sources.kernel_name(label, error), "failed", label, f"{label}: {error}", [], {}))

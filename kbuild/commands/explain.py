@@ -44,7 +44,8 @@ def explain(path: str, output: str | None, settings: Settings, dims: Mapping[str
     request = Request([text], output, json.loads(recipe.get("attrs", "{}")), dims)
     story = story_of(record)
     candidates: Sequence[Candidate] = [Candidate(*fields) for fields in story.candidates]
-    with Engine(settings._replace(target="cpu") if recipe.get("retarget") else settings) as engine:
+    target = "cpu" if recipe.get("retarget") else "cuda" if "moved_to_gpu" in recipe else settings.target
+    with Engine(settings._replace(target=target)) as engine:
         (kernel,) = engine.build(request._replace(dry_run=True)).kernels
         if kernel.error:
             raise KbuildError(kernel.error)
@@ -53,8 +54,9 @@ def explain(path: str, output: str | None, settings: Settings, dims: Mapping[str
                 (built,) = engine.build(request._replace(output=trial)).kernels
             if not (candidates := built.candidates):
                 raise KbuildError(built.error)
-        description = parse(sources.specialised(text.data, dims))
+        data = sources.specialised(text.data, dims)
+        description = parse(sources.for_gpu(data) if target == "cuda" else data)
         winner = next((engine.registry[one.backend] for one in candidates if one.status == "won"), None)
-        job = Job(description, retarget=engine.settings.target == "cpu")
+        job = Job(description, retarget=target == "cpu")
         stages = getattr(winner, "stages", lambda _: ())(job)
     return Explanation(description, output, kernel.reason, story.reason, candidates, stages)

@@ -9,9 +9,9 @@ from kbuild.compiler.cpu.costs import cost_model
 from kbuild.compiler.cpu.emit_module import write_program
 from kbuild.compiler.cpu.entry_points import static_image
 from kbuild.compiler.cpu.link import link
-from kbuild.compiler.cpu.target import Target
 from kbuild.compiler.dump import describe_graph, describe_stages, label_of
 from kbuild.compiler.llvm import codegen
+from kbuild.compiler.llvm.target import Target
 from kbuild.compiler.passes.lower import lower
 from kbuild.compiler.passes.rewrite import rewrite
 from kbuild.compiler.passes.staging import Staging, plan_stages

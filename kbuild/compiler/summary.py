@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from kbuild.compiler.cpu import schedules
-from kbuild.compiler.cpu.target import Target
 from kbuild.compiler.dump import label_of
 from kbuild.compiler.ir import nodes
 from kbuild.compiler.ir.nodes import Contraction
 from kbuild.compiler.ir.stages import Loops, Routine, Stage, Tiled, body_of, nests_of, reads_of, writes_of
+from kbuild.compiler.llvm.target import Target
 from kbuild.compiler.pipeline import stages_of
 from kbuild.description import Graph
 

@@ -100,3 +100,10 @@ class Graph(NamedTuple):
     # What is left in an input, by its position. Every op reads inputs as they were before the call.
     writes: Mapping[int, Tensor]
     echoes: frozenset[int] = frozenset()  # the positions of the outputs that are an `Assign`'s result
+    # The positions of the inputs that MindSpore has cleared for an atomic sum or a flag. No other input shares one.
+    accumulators: frozenset[int] = frozenset()
+
+    def without_echoes(self) -> "Graph":
+        """AKG never fills an `Assign`'s result, and on the GPU it is the same memory as the assigned input."""
+        outputs = (x._replace(source=None) if n in self.echoes else x for n, x in enumerate(self.outputs))
+        return self._replace(outputs=tuple(outputs))

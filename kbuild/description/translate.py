@@ -43,9 +43,8 @@ class Translation:
         self.echoes: set[str] = set()  # those of them that a model can read: the results of `Assign`
         self.integer_quotients: dict[str, tuple[Tensor, Tensor]] = {}  # the operands of each `Div` into an integer
         self.atomic_sums: set[str] = set()
-        self.sticky_flags: set[str] = (
-            set()
-        )  # the results of `ElemAny`: several kernels set one flag, and none clears it
+        self.sticky_flags: set[str] = set()  # the results of `ElemAny`: several kernels set one flag, none clears it
+        self._accumulators: set[int] = set()
 
     def run(self) -> Graph | None:
         ordered = in_dependency_order(self._inputs, self._ops, self._outputs)
@@ -61,7 +60,9 @@ class Translation:
             self._translate(op)
         outputs = tuple(self._output(written, position) for position, written in enumerate(self._outputs))
         echoes = frozenset(n for n, written in enumerate(self._outputs) if written.name in self.echoes)
-        graph = Graph(tuple(inputs), tuple(self.builder.ops), outputs, self._writes, echoes)
+        graph = Graph(
+            tuple(inputs), tuple(self.builder.ops), outputs, self._writes, echoes, frozenset(self._accumulators)
+        )
         return None if self.unsupported else graph
 
     def _translate(self, op: WrittenOp) -> None:
@@ -152,6 +153,10 @@ class Translation:
     def share_storage(self, name: str, original: str) -> None:
         if original in self._storage:
             self._storage[name] = self._storage[original]
+
+    def accumulate_into(self, name: str) -> None:
+        if name in self._storage:
+            self._accumulators.add(self._storage[name])
 
     def write(self, name: str, value: Tensor) -> None:
         """An `Assign` to anything but an input has no effect that could be seen."""

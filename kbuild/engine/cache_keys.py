@@ -13,7 +13,7 @@ from kbuild.store.manifest import recipe_id
 
 DIMS_CHANGED = "the dimensions changed"
 _KEY_VERSION = 1
-_DEFAULT_BACKENDS = {"cpu": ("native",), "cuda": ("akg",), "aicore": ("akg", "tbe")}
+_DEFAULT_BACKENDS = {"cpu": ("native",), "cuda": ("akg", "native"), "aicore": ("akg", "tbe")}
 _ATTRS_WITHOUT_EFFECT = ("compile_cache", "log_level")
 
 
@@ -27,6 +27,7 @@ class Route(NamedTuple):
     select: str
     dims: str  # as JSON, if the description was specialised
     after_refusal_only: bool  # a later backend is not tried when an earlier one fails
+    moved_to_gpu: bool = False  # by `--target cuda`
 
     @property
     def process(self) -> str:
@@ -71,7 +72,9 @@ class Recipes:
             process = "cpu" if retarget else written_for
             has_akg = bool(self._settings.backends.get("akg", {}).get("python"))
             spare = ("akg",) if process == "cpu" and has_akg else ()
-            select = self._settings.select or ("first" if process == "cpu" else "block-dim")
+            select = self._settings.select or (
+                "first" if process == "cpu" or (process == "cuda" and not chosen) else "block-dim"
+            )
             backends = chosen or _DEFAULT_BACKENDS[process] + spare
             only_refused = bool(spare) and not chosen
             self._routes[key] = Route(written_for, retarget, attrs, backends, select, dims, only_refused)
@@ -123,6 +126,7 @@ class Recipes:
                 "retarget": route.retarget,
                 "select": route.select,
                 "dims": route.dims,
+                **({"moved_to_gpu": True} if route.moved_to_gpu else {}),
                 "backends": list(backends),
                 "attrs": route.attrs if any(self.attrs_for(backend, route) != "{}" for backend in backends) else "{}",
                 "identities": {name: self._for_route(name, route, self.identity(name)) for name in backends},

@@ -152,20 +152,24 @@ class Plan:
         old = self._records.get(name)
         recipe = self._old_recipes.get(old.recipe) if old else None
         retarget, attrs, dims = self._settings.target == "cpu", self._attrs, self._dims
+        to_gpu = self._settings.target == "cuda"
         if self._request.in_place and recipe:
             dims = dims or recipe.get("dims", "")
-            retarget = retarget or recipe["retarget"]
+            retarget = retarget or (recipe["retarget"] and not to_gpu)
+            to_gpu = to_gpu or ("moved_to_gpu" in recipe and not retarget)
             attrs = recipe["attrs"] if self._request.attrs is None else attrs
-        if not source.dynamic:
-            dims = ""
-        elif dims:
+        dims, to_gpu = dims if source.dynamic else "", to_gpu and source.process != "cuda"
+        if dims or to_gpu:
             try:
-                data = sources.specialised(source.data or b"", json.loads(dims))
+                data = sources.specialised(source.data or sources.read(source.label)[0], json.loads(dims or "{}"))
+                data = sources.for_gpu(data) if to_gpu else data
             except DescriptionError as error:
                 error.kernel = name
                 return self._failure(source.label, error)
-            source = source._replace(digest=sources.read_header(data).digest, data=data)
+            header = sources.read_header(data)
+            source = source._replace(process=header.process, digest=header.digest, stamp="", data=data)
         route = self._recipes.route(name, source.process, retarget, attrs, dims)
+        route = route._replace(moved_to_gpu=True) if to_gpu else route
         if self._request.force or self._request.dump:
             return StaleKernel(source, route, FORCED, old)
         if old is None:

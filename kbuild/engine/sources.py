@@ -149,3 +149,11 @@ def specialised(data: bytes, dims: Mapping[str, int] | None) -> bytes:
     from kbuild.description.specialise import specialise
 
     return specialise(parse(data), dims)
+
+
+def for_gpu(data: bytes) -> bytes:
+    """The description that `--target cuda` builds in this one's place. Raises `DescriptionError`."""
+    if read_header(data).process == "cuda":
+        return data
+    document = {key: value for key, value in json.loads(data).items() if key != "target_info"}
+    return json.dumps(document | {"process": "cuda"}).encode()

@@ -7,7 +7,7 @@ from ctypes import CFUNCTYPE, c_int, c_size_t, c_void_p
 
 import numpy as np
 
-from kbuild.description import Graph
+from kbuild.description import Graph, Tensor
 from kbuild.description.dtypes import PART_OF
 from kbuild.reference.arrays import Array, numpy_type
 from kbuild.reference.evaluation import Results
@@ -78,27 +78,39 @@ def run(
 
     A buffer ends at its guard page or, if `misalign` needs that, one element short of it.
     """
-    tensors = [*graph.inputs, *(output.declared for output in graph.outputs)]
-    gaps = [misaligning_gap(x.nbytes, PART_OF.get(x.dtype, x.dtype).size) if misalign else 0 for x in tensors]
-    buffers = [GuardedBuffer(tensor.nbytes, gap) for tensor, gap in zip(tensors, gaps)]
-    arrays = [buffer.data.view(numpy_type(x.dtype)).reshape(x.shape) for buffer, x in zip(buffers, tensors)]
-    given = [np.ascontiguousarray(x, array.dtype) for x, array in zip(inputs, arrays[: len(graph.inputs)], strict=True)]
-    for array, x in zip(arrays, given):
-        array[...] = x.reshape(array.shape)
 
-    runtime = Runtime(threads)
-    kernel.bind(runtime.address, arrays)()
+    def gap(x: Tensor) -> int:
+        return misaligning_gap(x.nbytes, PART_OF.get(x.dtype, x.dtype).size) if misalign else 0
+
+    arguments, runtime = GuardedArguments(graph, inputs, gap), Runtime(threads)
+    kernel.bind(runtime.address, arguments.arrays)()
     runtime.finish()
+    return arguments.results()
 
-    for position, buffer in enumerate(buffers):
-        is_input = position < len(given)
-        name = f"input {position}" if is_input else f"output {position - len(given)}"
-        if side := buffer.damage():
-            raise ContractError(f"wrote {side} {name}")
-        if is_input and position not in graph.writes and not _same_bytes(arrays[position], given[position]):
-            raise ContractError(f"changed {name}")
-    outputs = [x if output.source else None for x, output in zip(arrays[len(given) :], graph.outputs)]
-    return Results(outputs, {position: arrays[position] for position in graph.writes})
+
+class GuardedArguments:
+    """Copies of the inputs, and garbage for the outputs. Each ends `gap(tensor)` bytes short of its guard page."""
+
+    def __init__(self, graph: Graph, inputs: Sequence[Array], gap: Callable[[Tensor], int]) -> None:
+        tensors = [*graph.inputs, *(output.declared for output in graph.outputs)]
+        self._graph, self._buffers = graph, [GuardedBuffer(tensor.nbytes, gap(tensor)) for tensor in tensors]
+        self.arrays = [x.data.view(numpy_type(t.dtype)).reshape(t.shape) for x, t in zip(self._buffers, tensors)]
+        self._given = [np.ascontiguousarray(x, numpy_type(t.dtype)) for x, t in zip(inputs, graph.inputs, strict=True)]
+        for array, x in zip(self.arrays, self._given):
+            array[...] = x.reshape(array.shape)
+
+    def results(self) -> Results[Array]:
+        """Raises `ContractError`."""
+        graph, arrays, given = self._graph, self.arrays, self._given
+        for position, buffer in enumerate(self._buffers):
+            is_input = position < len(given)
+            name = f"input {position}" if is_input else f"output {position - len(given)}"
+            if side := buffer.damage():
+                raise ContractError(f"wrote {side} {name}")
+            if is_input and position not in graph.writes and not _same_bytes(arrays[position], given[position]):
+                raise ContractError(f"changed {name}")
+        outputs = [x if output.source else None for x, output in zip(arrays[len(given) :], graph.outputs)]
+        return Results(outputs, {position: arrays[position] for position in graph.writes})
 
 
 def _same_bytes(a: Array, b: Array) -> bool:

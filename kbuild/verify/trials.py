@@ -1,7 +1,8 @@
 """Decides whether a built kernel is right."""
 
+import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -25,6 +26,9 @@ _MOST_PRODUCTS_FOR_INTERVALS = 8  # each product widens them by about the root o
 _COMPARED_SHARE = 0.99  # of each result's elements, in one trial
 _FURTHER_SEEDS = (3, 4, 5, 6)  # while rounding decides too much, as when it tips a ReLU in a backward pass
 
+# Takes the inputs, a number of threads and whether to misalign. On a GPU, the number seeds the order of the threads.
+Call = Callable[[Graph, Sequence[Array], int, bool], Results[Array]]
+
 
 class Verdict(NamedTuple):
     status: Literal["verified", "wrong", "not verified"]
@@ -37,23 +41,29 @@ def verify(description: Description, files: Mapping[str, bytes], memory_limit: i
     target = metadata["target"] if isinstance(metadata.get("target"), dict) else {}
     # A description for a device may have been built for the CPU instead.
     retargeted = target or f"{description.name}_kernel\0".encode() in files.get(".so", b"")
-    if ".so" not in files or not (description.process == "cpu" or retargeted):
+    is_for_gpu = ".ptx" in files and description.process == "cuda"
+    if not is_for_gpu and (".so" not in files or not (description.process == "cpu" or retargeted)):
         return Verdict("not verified", "it is not a CPU kernel")
-    if obstacle := host_lacks(files[".so"], target):
+    if not is_for_gpu and (obstacle := host_lacks(files[".so"], target)):
         return Verdict("not verified", obstacle)
     if description.graph is None:
         return Verdict("not verified", f"there is no reference for it: {description.unsupported}")
     graphs = sample_graphs(description) if description.dynamic else [description.graph]
     if not graphs:
         return Verdict("not verified", "no sizes were found that its unknown dimensions allow")
-    if not target:
-        graphs = [without_echoes(graph) for graph in graphs]
+    if is_for_gpu or not target:
+        graphs = [graph.without_echoes() for graph in graphs]
     if (needed := max(map(memory_needed, graphs))) > memory_limit:
         return Verdict("not verified", f"it is too large: it needs {needed >> 20:,} MiB of {memory_limit >> 20:,}")
     try:
+        if is_for_gpu:
+            from kbuild.verify.cuda_calls import CudaKernel
+
+            on_gpu = CudaKernel(description, files)
+            verdict = _try_all(lambda graph, x, seed, _: on_gpu.run(graph, x, seed), graphs, tolerance_of(metadata))
+            return verdict._replace(reason=verdict.reason or on_gpu.caveat)
         with Kernel(files[".so"], description.name, description.dynamic) as kernel:
-            verdicts = [_try(kernel, graph, tolerance_of(metadata)) for graph in graphs]
-            return min(verdicts, key=lambda verdict: ("wrong", "verified", "not verified").index(verdict.status))
+            return _try_all(functools.partial(run, kernel), graphs, tolerance_of(metadata))
     except ContractError as error:
         return Verdict("wrong", f"the kernel {error}")
     except (OSError, MemoryError) as error:
@@ -70,13 +80,7 @@ def check(
     kernel: Kernel, graph: Graph, inputs: Sequence[Array], threads: int = 3, tolerance: Tolerance = BY_THE_GRAPH
 ) -> Verdict:
     """One trial, on these inputs. Raises `ContractError`."""
-    return _verdict([_trial(kernel, graph, inputs, tolerance, threads, misalign=True)])
-
-
-def without_echoes(graph: Graph) -> Graph:
-    """AKG never fills an `Assign`'s result."""
-    outputs = (output._replace(source=None) if n in graph.echoes else output for n, output in enumerate(graph.outputs))
-    return graph._replace(outputs=tuple(outputs))
+    return _verdict([findings_of(graph, inputs, run(kernel, graph, inputs, threads), tolerance)])
 
 
 def _argument_bytes(graph: Graph) -> int:
@@ -96,10 +100,15 @@ def memory_needed(graph: Graph) -> int:
     return 2 * _argument_bytes(graph) + peak
 
 
-def _try(kernel: Kernel, graph: Graph, tolerance: Tolerance) -> Verdict:
+def _try_all(call: Call, graphs: Sequence[Graph], tolerance: Tolerance) -> Verdict:
+    verdicts = [_try(call, graph, tolerance) for graph in graphs]
+    return min(verdicts, key=lambda verdict: ("wrong", "verified", "not verified").index(verdict.status))
+
+
+def _try(call: Call, graph: Graph, tolerance: Tolerance) -> Verdict:
     def trial(seed: int, threads: int, misalign: bool, sparse: bool = False) -> list[Finding]:
         inputs = sample_inputs(graph, seed, stray=tolerance != REARRANGED, sparse=sparse)
-        return _trial(kernel, graph, inputs, tolerance, threads, misalign)
+        return findings_of(graph, inputs, call(graph, inputs, threads, misalign), tolerance)
 
     trials = [trial(seed=0, threads=3, misalign=True)]
     if memory_needed(graph) < _SMALL_BYTES:
@@ -116,12 +125,6 @@ def _try(kernel: Kernel, graph: Graph, tolerance: Tolerance) -> Verdict:
 
 def _is_deep(graph: Graph) -> bool:
     return sum(op.name == "MatMul" for op in graph.ops) > _MOST_PRODUCTS_FOR_INTERVALS
-
-
-def _trial(
-    kernel: Kernel, graph: Graph, inputs: Sequence[Array], tolerance: Tolerance, threads: int, misalign: bool
-) -> list[Finding]:
-    return findings_of(graph, inputs, run(kernel, graph, inputs, threads, misalign), tolerance)
 
 
 def findings_of(graph: Graph, inputs: Sequence[Array], actual: Results[Array], tolerance: Tolerance) -> list[Finding]:

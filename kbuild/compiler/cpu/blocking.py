@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from kbuild.compiler.cpu.target import Target
 from kbuild.compiler.ir.nodes import Contraction
+from kbuild.compiler.llvm.target import Target
 
 _TINY_PRODUCT = 4096  # multiplications; a tile of one row is then quicker to compile, and as fast
 _ACCUMULATORS_FOR_LATENCY = 8  # so many sums must be in flight to keep two multipliers busy

@@ -1,6 +1,6 @@
 """What the passes are told of a CPU."""
 
-from kbuild.compiler.cpu.target import Target
+from kbuild.compiler.llvm.target import Target
 from kbuild.compiler.passes.costs import CostModel
 
 

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from kbuild.compiler.cpu import vector_memory
 from kbuild.compiler.cpu.frame import Frame
 from kbuild.compiler.ir import nodes
 from kbuild.compiler.ir.layout import Access
 from kbuild.compiler.ir.nest import Nest, Store, Term, dims_of
 from kbuild.compiler.ir.nodes import Buffer
-from kbuild.compiler.llvm import conversions, elementwise
+from kbuild.compiler.llvm import conversions, elementwise, vector_memory
 from kbuild.compiler.llvm.builder import Lines, Value
 from kbuild.compiler.llvm.index_math import Index, as_value, plus, times
 from kbuild.description.dtypes import INT64

@@ -8,13 +8,13 @@ from typing import NamedTuple
 from kbuild.compiler.cpu import schedules
 from kbuild.compiler.cpu.frame import Frame, Task
 from kbuild.compiler.cpu.plan import MOST_THREADS
-from kbuild.compiler.cpu.target import Target
 from kbuild.compiler.ir.nest import Nest
 from kbuild.compiler.ir.nodes import Buffer
 from kbuild.compiler.ir.stages import Stage, signature
 from kbuild.compiler.llvm import conversions
 from kbuild.compiler.llvm.builder import FUNCTION_LINES, Code, Value
 from kbuild.compiler.llvm.index_math import Index
+from kbuild.compiler.llvm.target import Target
 from kbuild.compiler.passes import plan_memory
 
 _LAUNCH_CYCLES = 16_000  # less work than this is done before other threads have woken

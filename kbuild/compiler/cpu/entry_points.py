@@ -10,9 +10,9 @@ from kbuild.compiler.cpu import plan, syscalls, team
 from kbuild.compiler.cpu.elf import Image, SharedData
 from kbuild.compiler.cpu.emit_module import Program
 from kbuild.compiler.cpu.link import Linked, link
-from kbuild.compiler.cpu.target import Target
 from kbuild.compiler.llvm import codegen
 from kbuild.compiler.llvm.builder import Code, Value
+from kbuild.compiler.llvm.target import Target
 from kbuild.compiler.passes.plan_memory import ALIGNMENT, STACK_BYTES
 
 # A process that has loaded kbuild's runtime has this table. Each word that is set there replaces the caller's callback.

@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from kbuild.compiler.cpu import syscalls
-from kbuild.compiler.cpu.target import Target
-from kbuild.compiler.dynamic.extents import Extents
 from kbuild.compiler.dynamic.loops import DynamicNest, Write
 from kbuild.compiler.dynamic.plan import Level, plan, reinterprets
 from kbuild.compiler.llvm import conversions
 from kbuild.compiler.llvm.builder import FUNCTION_LINES, Code, Value
+from kbuild.compiler.llvm.extents import Extents
 from kbuild.compiler.llvm.index_math import Index, as_value, plus, times
+from kbuild.compiler.llvm.target import Target
 from kbuild.compiler.passes.plan_memory import ALIGNMENT, STACK_BYTES
 from kbuild.description.graph import ELEMENTWISE, REDUCTIONS, Graph, Tensor
 
@@ -37,7 +37,7 @@ def write_dynamic(name: str, graph: Graph, target: Target) -> str:
 class _Writer:
     def __init__(self, code: Code, graph: Graph) -> None:
         self._code, self._graph = code, graph
-        self._extents = Extents(code, graph, Value(code, "%sizes", "ptr"))
+        self._extents = Extents(code, graph, self._given_extent)
         self._producers = {op.output.id: op for op in graph.ops}
         self._aliases: dict[int, list[Tensor]] = defaultdict(list)  # the same memory in other shapes
         for op in filter(reinterprets, graph.ops):
@@ -49,6 +49,11 @@ class _Writer:
         for tensor in (*results, *(x for op in graph.ops for x in op.inputs)):
             if tensor.value is not None and len(tensor.value) != 1 and tensor.id not in self._memory:
                 self._keep(tensor, conversions.table(code, tensor.value, tensor.dtype))
+
+    def _given_extent(self, position: int, axis: int) -> Value:
+        code = self._code
+        sizes = code.load(code.offset(Value(code, "%sizes", "ptr"), position, "ptr"), "ptr")
+        return code.load(code.offset(sizes, 1 + axis, "i64"), "i64")  # an offset, the shape, the strides
 
     def _argument(self, position: int) -> Value:
         return self._code.load(self._code.offset(Value(self._code, "%tensors", "ptr"), position, "ptr"), "ptr")

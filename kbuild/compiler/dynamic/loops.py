@@ -4,10 +4,9 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from kbuild.compiler.cpu import vector_memory
-from kbuild.compiler.dynamic.extents import Extents
-from kbuild.compiler.llvm import conversions, elementwise
+from kbuild.compiler.llvm import conversions, elementwise, vector_memory
 from kbuild.compiler.llvm.builder import Code, Value
+from kbuild.compiler.llvm.extents import Extents
 from kbuild.compiler.llvm.index_math import Index, as_value, count, plus, power_of_two_above, times
 from kbuild.description.dtypes import FLOAT32, PART_OF, DType
 from kbuild.description.graph import ELEMENTWISE, Op, Tensor

@@ -7,7 +7,7 @@ import re
 import struct
 from collections.abc import Callable, Mapping, Sequence
 
-from kbuild.compiler.cpu.target import Target
+from kbuild.compiler.llvm.target import Target
 
 FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
 FUNCTION_LINES = 600  # a function ends after this many, since LLVM's time grows faster than its length
@@ -235,7 +235,7 @@ class Code:
         self.lines.append(instruction)
         return Value(self, "", element)
 
-    # Memory. Nothing is taken to be aligned.
+    # Memory. Nothing is taken to be aligned unless the caller says so.
 
     def stack(self, kind: str, alignment: int = 16) -> Value:
         """Room for one value of this LLVM type, for as long as the function runs."""
@@ -250,11 +250,11 @@ class Code:
             index = self.constant(index, "i64")
         return self.emit(f"getelementptr {element}, {pointer}, {index}", "ptr")
 
-    def load(self, pointer: Value, element: str, lanes: int = 1) -> Value:
-        return self.emit(f"load {type_of(element, lanes)}, {pointer}, align 1", element, lanes)
+    def load(self, pointer: Value, element: str, lanes: int = 1, alignment: int = 1) -> Value:
+        return self.emit(f"load {type_of(element, lanes)}, {pointer}, align {alignment}", element, lanes)
 
-    def store(self, pointer: Value, value: Value) -> None:
-        self.lines.append(f"store {value}, {pointer}, align 1")
+    def store(self, pointer: Value, value: Value, alignment: int = 1) -> None:
+        self.lines.append(f"store {value}, {pointer}, align {alignment}")
 
     def load_atomic(self, pointer: Value) -> Value:
         """A word, and with it everything that its writer had stored before."""
@@ -274,13 +274,21 @@ class Code:
 
     # Control flow
 
-    def function(self, header: str, body: Callable[[], object], result: str | None = "void") -> None:
+    def function(
+        self, header: str, body: Callable[[], object], result: str | None = "void", attributes: str = ""
+    ) -> None:
         """Defines a function whose code `body` emits. It returns `result`, or if that is None, what `body` does."""
         outer, self.lines, self._allocations = (self.lines, self._allocations), [], []
         returned = body()
         result = result or str(returned)
         self._top_level.append(
-            [f"define dso_local {header} nounwind align 64 {{", self._allocations, self.lines, f"ret {result}", "}"]
+            [
+                f"define dso_local {header} nounwind {attributes or 'align 64'} {{",
+                self._allocations,
+                self.lines,
+                f"ret {result}",
+                "}",
+            ]
         )
         self.lines, self._allocations = outer
 

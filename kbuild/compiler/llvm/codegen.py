@@ -5,7 +5,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from kbuild.compiler.cpu.target import Target
+from kbuild.compiler.llvm.target import Target
 
 # Passes that take a third of the time, and find next to nothing in code that schedules have already shaped.
 _NEEDLESS_PASSES = (
@@ -23,12 +23,18 @@ def _set_up() -> None:
         llvm.set_option("kbuild", option)
 
 
-@functools.cache
-def _machine(target: Target) -> Any:
+def new_machine(target: Target) -> Any:
     _set_up()
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.overrides, opt=2, reloc="pic", codemodel="small"
+        cpu=target.cpu,
+        features=target.overrides,
+        opt=2,
+        reloc="default" if target.arch == "nvptx64" else "pic",
+        codemodel="small",
     )
+
+
+_machine = functools.cache(new_machine)
 
 
 def object_code(ir: str, target: Target) -> bytes:

@@ -4,8 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
-from kbuild.compiler.cpu import vector_memory
-from kbuild.compiler.llvm import conversions
+from kbuild.compiler.llvm import conversions, vector_memory
 from kbuild.compiler.llvm.builder import Value
 from kbuild.compiler.llvm.math import FAST_FUNCTIONS, FUNCTIONS, constant_power
 from kbuild.description.dtypes import BOOL, DType, Number

@@ -12,3 +12,5 @@ class CostModel(NamedTuple):
     long_stream: int  # in elements; a shorter tensor stays in the cache
     cheap_weight: int  # an expression up to this weight is computed again for each reader, and not stored
     turning_weight: int  # the heaviest loop that can still transpose an operand in registers
+    # A kernel is one launch with no barrier across it, so a value is computed again wherever that is possible.
+    recomputes: bool = False

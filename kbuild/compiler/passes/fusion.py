@@ -33,7 +33,8 @@ class Fusion:
 
         copies: list[Sink] = []
         for node, buffer, layout, in_place in dataflow.results:
-            if in_place or node in self._buffers or node.buffer or buffer.size != node.size:
+            is_read_back = node.kind in nodes.IN_MEMORY or not costs.recomputes
+            if in_place or node in self._buffers or node.buffer or buffer.size != node.size or not is_read_back:
                 copies.append(Sink(node, buffer, layout, "", in_place))
             else:
                 self._buffers[node] = buffer
@@ -88,7 +89,7 @@ class Fusion:
         if made:
             (group.computed if made is sink.node else group.finished_late).add(made)
         self._register(group, made)
-        keys = [*((size, load) for load in reads.loads), *[size] * sink.in_place]
+        keys = [*((size, load) for load in reads.loads), *[size] * (sink.in_place or self._costs.recomputes)]
         neighbours = [other for key in keys for other in reversed(self._neighbours[key])]
         for key in keys:
             self._neighbours[key].append(group)

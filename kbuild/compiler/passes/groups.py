@@ -124,7 +124,8 @@ def _drawback(a: Group, b: Group, costs: CostModel) -> str:
 
 
 def _saving(a: Group, b: Group, costs: CostModel) -> float:
-    if a.in_place and b.in_place:  # two inputs can be one pointer, so apart, one of the writes would need a copy
+    # Two inputs can be one pointer, so apart, a write would need a copy, or on the GPU would race with a read.
+    if (a.in_place and b.in_place) or (costs.recomputes and (a.in_place or b.in_place)):
         return _COPY_AVOIDED
     passed = [x for one, other in ((a, b), (b, a)) for x, _ in one.loads if x in other.computed]
     saved = sum((3 if node.kind == nodes.ROUTINE else 2) * node.size * node.dtype.size for node in passed)

@@ -71,7 +71,7 @@ class _Materialiser:
         if node.kind in (nodes.MEMORY, nodes.ROUTINE, nodes.ASSEMBLE):
             return
         costs = self._costs
-        if node.kind in (nodes.VIEW, nodes.LOOKUP) and self._is_too_heavy_behind(node):
+        if node.kind in (nodes.VIEW, nodes.LOOKUP) and not costs.recomputes and self._is_too_heavy_behind(node):
             self.stored.add(node.operands[0])
         found = self._expression(node)
         turned = [x for x in found.streams if x not in self.stored]
@@ -85,7 +85,8 @@ class _Materialiser:
         # Each product has one epilogue, so a sum of many is a chain of them.
         products = sum(x.kind == nodes.ROUTINE and self._uses[x] == 1 for x in found.streams)
         joins_products = products > 1 and node.kind == nodes.APPLY
-        if joins_products or (self._uses[node] > 1 and not self._is_cheap(node, found, products)):
+        is_shared = self._uses[node] > 1 and not costs.recomputes
+        if joins_products or (is_shared and not self._is_cheap(node, found, products)):
             self.stored.add(node)
 
     def _is_cheap(self, node: Node, found: _Expression, products: int) -> bool:

@@ -26,6 +26,11 @@ class Call:
     def dtype(self) -> DType:
         return dtype_of(self.op.outputs[0], f"op_desc[{self.op.position}].output_desc[0]")
 
+    @property
+    def is_for_gpu(self) -> bool:
+        """A few of MindSpore's ops have other edge values there."""
+        return self.translation.process == "cuda"
+
     def tensor(self, position: int) -> Tensor:
         if position >= len(self.op.inputs):
             raise InvalidOpError(f"needs at least {position + 1} inputs, but has {len(self.op.inputs)}")

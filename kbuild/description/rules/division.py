@@ -51,6 +51,14 @@ def divide(b: Builder, name: str, x: Tensor, y: Tensor) -> Tensor:
     return b.select(b.apply("Equal", y, 0), b.select(b.apply("Greater", x, 0), x.dtype.greatest, lowest), quotient)
 
 
+def divide_on_gpu(b: Builder, name: str, x: Tensor, y: Tensor) -> Tensor:
+    """Floats follow IEEE. `FloorDiv` floors the rounded quotient, which for integers is a float32."""
+    if name == "Div":
+        return b.apply(name, x, y) if x.dtype.kind == "f" else divide(b, name, x, y)
+    floats = (x, y) if x.dtype.kind == "f" else (b.cast(x, FLOAT32), b.cast(y, FLOAT32))
+    return b.cast(b.apply("Floor", b.apply("Div", *floats)), x.dtype)
+
+
 def remainder(b: Builder, name: str, x: Tensor, y: Tensor) -> Tensor:
     """`Mod` or `FloorMod`. MindSpore takes a whole number of `y` from `x` in float64, whatever their type."""
     if x.dtype.kind == "f":

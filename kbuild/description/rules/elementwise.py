@@ -7,7 +7,7 @@ from kbuild.description.dtypes import BOOL, FLOAT32, FLOAT64, UINT8, promote
 from kbuild.description.errors import InvalidOpError, UnsupportedOpError
 from kbuild.description.graph import COMPARISONS, FLOAT_TESTS, ROUNDING, TRANSCENDENTAL, Tensor
 from kbuild.description.rules.call import Call, rule
-from kbuild.description.rules.division import divide, power, remainder
+from kbuild.description.rules.division import divide, divide_on_gpu, power, remainder
 from kbuild.description.rules.fractal import operands
 
 _ALIASES = {"TensorAdd": "Add", "Muls": "Mul", "TruncateMod": "Mod", "Rint": "Round"}
@@ -78,7 +78,7 @@ def _quotient(call: Call, name: str, x: Tensor, y: Tensor) -> Tensor:
         return arithmetic(b, name.removeprefix("Real"), x, y)
     if name == "Div" and x.dtype.is_integer and call.translation.version >= 2:
         call.translation.integer_quotients[call.op.outputs[0].name] = (x, y)
-    quotient = divide(b, name if name == "FloorDiv" else "Div", x, y)
+    quotient = (divide_on_gpu if call.is_for_gpu else divide)(b, name if name == "FloorDiv" else "Div", x, y)
     return b.apply("Trunc", quotient) if name == "TruncateDiv" and x.dtype.kind == "f" else quotient
 
 

@@ -51,6 +51,8 @@ def _reduce(call: Call) -> Tensor:
         return x
     b, name, axes = call.b, call.op.name, _axes(call, x)
     x = b.cast(x, promote([x.dtype, call.dtype]))
+    if call.is_for_gpu:  # where any NaN wins
+        return _reduced(call, name, x, axes)
     if not _compares_floats(name, x) or min(x.shape) < 1 or x.size < 256:
         return _reduced(call, name, _nan_only_first(b, name, x, axes), axes)
     # The same, with the first elements looked at apart, which keeps the long loop short.

@@ -26,6 +26,8 @@ def stands_for_operand(call: Call, output: int, position: int) -> None:
 
 def _second_operand(call: Call) -> Tensor:
     value = call.tensor(1)
+    if call.op.inputs[1].name in call.translation.sticky_flags | call.translation.atomic_sums:
+        call.translation.accumulate_into(call.op.inputs[0].name)
     if call.op.inputs[1].name in call.translation.sticky_flags:
         return call.b.select(value, call.b.cast(value, call.tensor(0).dtype), call.tensor(0))
     if call.op.inputs[1].name not in call.translation.atomic_sums:

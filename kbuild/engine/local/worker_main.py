@@ -200,7 +200,7 @@ def _time(task: Task, description: Description) -> Outcome:
 
 
 def _verify(task: Task, description: Description) -> Outcome:
-    if not task.retarget and description.process != "cpu":
+    if not task.retarget and description.process != "cpu" and ".ptx" not in (task.files or {}):
         return Outcome("not verified", f"a kernel for {description.process} cannot run here")
     from kbuild.verify import verify
 

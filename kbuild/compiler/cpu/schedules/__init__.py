@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable
 
 from kbuild.compiler.cpu.frame import Task
-from kbuild.compiler.cpu.target import Target
 from kbuild.compiler.ir.stages import Stage
+from kbuild.compiler.llvm.target import Target
 
 # Gives the tasks to run one after the other, or None if it does not fit the stage.
 Schedule = Callable[[Stage, Target], list[Task] | None]

@@ -5,7 +5,6 @@ Each part of the chain gets its own best schedule for one tile.
 
 from kbuild.compiler.cpu import schedules
 from kbuild.compiler.cpu.frame import Frame, Task
-from kbuild.compiler.cpu.target import Target
 from kbuild.compiler.ir.layout import Layout
 from kbuild.compiler.ir.nodes import Buffer
 from kbuild.compiler.ir.stages import Routine, Stage, Tiled, signature
@@ -13,6 +12,7 @@ from kbuild.compiler.ir.tiles import one_tile
 from kbuild.compiler.llvm import conversions
 from kbuild.compiler.llvm.builder import Value
 from kbuild.compiler.llvm.index_math import Index, count, locate
+from kbuild.compiler.llvm.target import Target
 from kbuild.compiler.passes import plan_memory
 from kbuild.description.dtypes import UINT8
 

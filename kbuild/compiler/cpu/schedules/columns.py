@@ -5,10 +5,10 @@ import math
 from kbuild.compiler.cpu.emit_loops import Tiling
 from kbuild.compiler.cpu.frame import Task
 from kbuild.compiler.cpu.schedules.common import BLOCK, round_up, tasks_for, vector_width
-from kbuild.compiler.cpu.target import Target
 from kbuild.compiler.ir.nest import Nest
 from kbuild.compiler.ir.stages import Stage
 from kbuild.compiler.llvm.index_math import power_of_two_above
+from kbuild.compiler.llvm.target import Target
 
 _ROWS = 32  # walking down more rows at a time defeats the prefetcher
 

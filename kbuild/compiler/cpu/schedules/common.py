@@ -4,12 +4,12 @@ import math
 
 from kbuild.compiler.cpu.emit_loops import TiledLoops, Tiling
 from kbuild.compiler.cpu.frame import Task
-from kbuild.compiler.cpu.target import Target
 from kbuild.compiler.ir import nodes
 from kbuild.compiler.ir.layout import Access, dense_strides
 from kbuild.compiler.ir.nest import Nest, Store
 from kbuild.compiler.ir.nodes import Buffer
 from kbuild.compiler.ir.tiles import combining_nest
+from kbuild.compiler.llvm.target import Target
 from kbuild.description.graph import TRANSCENDENTAL
 
 BLOCK = 8192  # elements: enough to hide the cost of finding a block, and few enough to share out evenly

@@ -7,16 +7,14 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kbuild.compiler.cpu import vector_memory
 from kbuild.compiler.cpu.blocking import choose_blocking
 from kbuild.compiler.cpu.emit_expressions import Evaluator, Lanes
 from kbuild.compiler.cpu.frame import Frame, Task
-from kbuild.compiler.cpu.target import Target
 from kbuild.compiler.ir.layout import Layout
 from kbuild.compiler.ir.nest import Nest
 from kbuild.compiler.ir.nodes import Buffer, Contraction
 from kbuild.compiler.ir.stages import Routine, Stage
-from kbuild.compiler.llvm import conversions
+from kbuild.compiler.llvm import conversions, vector_memory
 from kbuild.compiler.llvm.builder import Value, type_of
 from kbuild.compiler.llvm.index_math import (
     Index,
@@ -29,6 +27,7 @@ from kbuild.compiler.llvm.index_math import (
     power_of_two_above,
     times,
 )
+from kbuild.compiler.llvm.target import Target
 from kbuild.description.dtypes import INT64
 
 _LINE_BYTES = 64

@@ -3,9 +3,9 @@
 from kbuild.compiler.cpu.emit_loops import Tiling
 from kbuild.compiler.cpu.frame import Task
 from kbuild.compiler.cpu.schedules.common import tasks_for
-from kbuild.compiler.cpu.target import Target
 from kbuild.compiler.ir.nest import Nest
 from kbuild.compiler.ir.stages import Stage
+from kbuild.compiler.llvm.target import Target
 
 
 def schedule(stage: Stage, target: Target) -> list[Task] | None:

@@ -5,9 +5,9 @@ import math
 from kbuild.compiler.cpu.emit_loops import Tiling
 from kbuild.compiler.cpu.frame import Task
 from kbuild.compiler.cpu.schedules.common import BLOCK, cover, round_up, streamed_stores, tasks_for, vector_width
-from kbuild.compiler.cpu.target import Target
 from kbuild.compiler.ir.nest import Nest
 from kbuild.compiler.ir.stages import Stage
+from kbuild.compiler.llvm.target import Target
 
 _FEW_RESULTS = 16
 

@@ -1,13 +1,12 @@
 """Running sums and products, with a lane for each of the neighbouring sequences."""
 
-from kbuild.compiler.cpu import vector_memory
 from kbuild.compiler.cpu.frame import Frame, Task
-from kbuild.compiler.cpu.target import Target
 from kbuild.compiler.ir.nodes import Scan
 from kbuild.compiler.ir.stages import Routine, Stage
-from kbuild.compiler.llvm import conversions, elementwise
+from kbuild.compiler.llvm import conversions, elementwise, vector_memory
 from kbuild.compiler.llvm.builder import Value
 from kbuild.compiler.llvm.index_math import Index, count, digits, least, plus, times
+from kbuild.compiler.llvm.target import Target
 from kbuild.description.dtypes import FLOAT32
 
 

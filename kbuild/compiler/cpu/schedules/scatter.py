@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 from kbuild.compiler.cpu.frame import Frame, Task
-from kbuild.compiler.cpu.target import Target
 from kbuild.compiler.ir.nodes import Scatter
 from kbuild.compiler.ir.stages import Routine, Stage
 from kbuild.compiler.llvm import conversions
 from kbuild.compiler.llvm.builder import Value
 from kbuild.compiler.llvm.index_math import Index, count, plus, times
+from kbuild.compiler.llvm.target import Target
 from kbuild.description.dtypes import INT64
 
 _WIDE_ROW = 32  # every thread reads every index, which pays only when rows are this wide

@@ -9,13 +9,13 @@ from kbuild.compiler.cpu.emit_expressions import Lanes
 from kbuild.compiler.cpu.emit_loops import TiledLoops, Tiling
 from kbuild.compiler.cpu.frame import Task
 from kbuild.compiler.cpu.schedules.common import BLOCK, memory_cycles, round_up
-from kbuild.compiler.cpu.target import Target
-from kbuild.compiler.cpu.vector_memory import positions
 from kbuild.compiler.ir import nodes
 from kbuild.compiler.ir.nest import Nest, Term
 from kbuild.compiler.ir.stages import Stage
 from kbuild.compiler.llvm.builder import Value
 from kbuild.compiler.llvm.index_math import power_of_two_above
+from kbuild.compiler.llvm.target import Target
+from kbuild.compiler.llvm.vector_memory import positions
 
 _MOST_WEIGHT = 160  # of all the copies of the body
 _MOST_INTERLEAVED = 4  # columns of a transposed load

@@ -3,9 +3,9 @@
 from kbuild.compiler.cpu.emit_loops import LONGEST_FLOAT_CHAIN, Tiling
 from kbuild.compiler.cpu.frame import Task
 from kbuild.compiler.cpu.schedules.common import BLOCK, accesses, round_up, streamed_stores, tasks_for, vector_width
-from kbuild.compiler.cpu.target import Target
 from kbuild.compiler.ir.nest import Nest
 from kbuild.compiler.ir.stages import Stage
+from kbuild.compiler.llvm.target import Target
 
 _STREAMS = 8  # one alone gets about half of a core's bandwidth
 

@@ -5,17 +5,16 @@ Fits nests that read across what they write.
 
 import functools
 
-from kbuild.compiler.cpu import vector_memory
 from kbuild.compiler.cpu.emit_loops import Step, TiledLoops, Tiling
 from kbuild.compiler.cpu.frame import Task
 from kbuild.compiler.cpu.schedules.common import estimate, round_up, tasks_for
-from kbuild.compiler.cpu.target import Target
 from kbuild.compiler.ir import nodes
 from kbuild.compiler.ir.nest import Nest, Term
 from kbuild.compiler.ir.stages import Stage
-from kbuild.compiler.llvm import conversions
+from kbuild.compiler.llvm import conversions, vector_memory
 from kbuild.compiler.llvm.builder import Value
 from kbuild.compiler.llvm.index_math import Index, count, least, plus
+from kbuild.compiler.llvm.target import Target
 
 _TILE = 32
 _MOST_WEIGHT = 64  # of all the copies of the body

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 from kbuild.compiler.llvm.builder import Code, Value
 from kbuild.compiler.llvm.index_math import Index, as_value, times
@@ -13,8 +14,9 @@ Shape = tuple[Index, ...]
 class Extents:
     """Extents that must be equal are the same object, so tensors of equal shapes can share loops."""
 
-    def __init__(self, code: Code, graph: Graph, sizes: Value) -> None:
-        self._code, self._graph, self._sizes = code, graph, sizes
+    def __init__(self, code: Code, graph: Graph, read: Callable[[int, int], Value]) -> None:
+        """`read(argument, axis)` gives an extent that the caller passed."""
+        self._code, self._graph, self._read = code, graph, read
         self._shapes: dict[int, Shape] = {}
         self._broadcast_from: dict[Value, frozenset[Value]] = {}
         self._broadcasts: dict[frozenset[Value], Value] = {}
@@ -49,14 +51,7 @@ class Extents:
         return functools.reduce(Value.__or__, faults) if faults else None
 
     def _given(self, position: int, tensor: Tensor) -> Shape:
-        code = self._code
-        if UNKNOWN not in tensor.shape:
-            return tensor.shape
-        given = code.load(code.offset(self._sizes, position, "ptr"), "ptr")  # an offset, the shape, the strides
-        return tuple(
-            code.load(code.offset(given, 1 + axis, "i64"), "i64") if extent == UNKNOWN else extent
-            for axis, extent in enumerate(tensor.shape)
-        )
+        return tuple(self._read(position, axis) if n == UNKNOWN else n for axis, n in enumerate(tensor.shape))
 
     def of(self, tensor: Tensor) -> Shape:
         return self._shapes.get(tensor.id, tensor.shape)

@@ -1,0 +1,1 @@
+"""The CUDA target: a graph becomes one launch of one PTX kernel."""

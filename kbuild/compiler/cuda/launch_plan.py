@@ -1,0 +1,131 @@
+"""Gives a graph's stages to the blocks of one launch, in which no block can wait for another."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kbuild.compiler.cuda.rows import Rows, accumulation, rows_of
+from kbuild.compiler.cuda.schedules import Launch, elementwise, routines
+from kbuild.compiler.cuda.schedules import rows as by_rows
+from kbuild.compiler.cuda.target import UnfitError
+from kbuild.compiler.cuda.threads import Thread
+from kbuild.compiler.ir.nest import Nest
+from kbuild.compiler.ir.nodes import Buffer
+from kbuild.compiler.ir.stages import Routine, Stage, reads_of, writes_of
+from kbuild.compiler.llvm.builder import Value
+from kbuild.compiler.llvm.index_math import Index, count
+from kbuild.compiler.passes.costs import CostModel
+from kbuild.compiler.passes.lower import lower
+from kbuild.compiler.passes.rewrite import rewrite
+from kbuild.compiler.passes.staging import plan_stages
+from kbuild.description import Graph
+
+_COSTS = CostModel(
+    cache_bytes=0,
+    most_weight=700,
+    most_streams=0,
+    long_stream=1 << 62,
+    cheap_weight=0,
+    turning_weight=700,
+    recomputes=True,
+)
+_THREADS, _MOST_THREADS = 256, 1024
+_ONE_BLOCK_POINTS = 1 << 21  # past this, one block is too slow to be of use
+
+
+class Plan(NamedTuple):
+    launches: list[Launch]  # each has blocks of its own
+    threads: int
+    stages: list[Stage]
+    in_workspace: list[Buffer]
+
+
+def plan_launch(graph: Graph, fast_math: bool) -> Plan:
+    """Raises `UnfitError`."""
+    stages = [x for level in plan_stages(lower(rewrite(graph, fast_math)), _COSTS).levels for x in level]
+    parts = _connected(stages)
+    rows = [rows_of(part) for part in parts]
+    is_narrow = any(x and _is_narrow(x, graph) for x in rows)
+    if any(len(part) > 1 and not found for part, found in zip(parts, rows)):
+        cause = "one of its loops needs results from all over another"
+    elif _has_race(stages, [x for x in rows if x], graph):
+        cause = "it writes into an input that another of its loops may read"
+    else:
+        threads = _MOST_THREADS if is_narrow else _THREADS
+        return Plan([_schedule(part[0], x, threads, graph) for part, x in zip(parts, rows)], threads, stages, [])
+    if sum(x.size if isinstance(x, Nest) else writes_of(x)[0].size for x in stages) > _ONE_BLOCK_POINTS:
+        raise UnfitError(f"{cause}, which takes two launches at this size")
+    scratch = [buffer for stage in stages for buffer in writes_of(stage) if buffer.is_scratch]
+    return Plan([_in_one_block(stages, graph)], _MOST_THREADS, stages, list(dict.fromkeys(scratch)))
+
+
+def _is_narrow(rows: Rows, graph: Graph) -> bool:
+    """Whether it has too few rows to fill the GPU with small blocks."""
+    is_long = max(nest.size for nest in rows.nests) >= 2048 * rows.number
+    return is_long and by_rows.schedule(rows, _THREADS, accumulation(rows, graph.accumulators)).blocks < 128
+
+
+def _schedule(stage: Stage, rows: Rows | None, threads: int, graph: Graph) -> Launch:
+    if rows:
+        return by_rows.schedule(rows, threads, accumulation(rows, graph.accumulators))
+    if isinstance(stage, Routine):
+        return routines.schedule(stage, threads)
+    assert isinstance(stage, Nest)
+    return elementwise.schedule(stage, threads)
+
+
+def _connected(stages: Sequence[Stage]) -> list[list[Stage]]:
+    """The stages that pass values to one another, in their order."""
+    leaders = {stage: stage for stage in stages}
+
+    def leader(stage: Stage) -> Stage:
+        while leaders[stage] is not stage:
+            leaders[stage] = leaders[leaders[stage]]
+            stage = leaders[stage]
+        return stage
+
+    writers: dict[Buffer, list[Stage]] = defaultdict(list)
+    for stage in stages:
+        for writer in (writer for buffer, _ in reads_of(stage) if not buffer.is_input for writer in writers[buffer]):
+            leaders[leader(writer)] = leader(stage)
+        for buffer in writes_of(stage):
+            writers[buffer].append(stage)
+    parts: dict[Stage, list[Stage]] = defaultdict(list)
+    for stage in stages:
+        parts[leader(stage)].append(stage)
+    return list(parts.values())
+
+
+def _has_race(stages: Sequence[Stage], all_rows: Sequence[Rows], graph: Graph) -> bool:
+    """A write into an input is safe if only its own thread, or its own row's team, reads what may be that element."""
+    rows_with = {nest: rows for rows in all_rows for nest in rows.nests}
+    for nest in (stage for stage in stages if isinstance(stage, Nest) and stage.in_place):
+        rows = rows_with.get(nest)
+        for store in (store for store in nest.stores if store.buffer.is_input):
+            safe: set[object] = {(nest, store.access)}
+            if rows and store.buffer.size == rows.number and (rows.number == 1 or store.access == rows.accesses[nest]):
+                safe.update((other, x) for other in rows.nests for _, x in reads_of(other) if rows.number == 1)
+                safe.update(rows.accesses.items())
+            for reader, (buffer, access) in ((stage, read) for stage in stages for read in reads_of(stage)):
+                is_own = {buffer.argument, store.buffer.argument} & graph.accumulators
+                may_be_same = buffer.is_input and buffer.nbytes == store.buffer.nbytes and not is_own
+                if (may_be_same or buffer is store.buffer) and (reader, access) not in safe:
+                    return True
+    return False
+
+
+def _in_one_block(stages: Sequence[Stage], graph: Graph) -> Launch:
+    """One block plays each stage's blocks in turn, with a barrier after each."""
+    launches = [_schedule(stage, rows_of([stage]), _MOST_THREADS, graph) for stage in stages]
+
+    def emit(thread: Thread, _: Value) -> None:
+        for launch in launches:
+
+            def play(block: Index, _: list[Value], launch: Launch = launch) -> None:
+                launch.emit(thread, thread.index(block))
+                thread.barrier()
+
+            count(thread.code, thread.index(0), launch.blocks, 1, play)
+            thread.release_shared()
+
+    return Launch("one block", 1, emit)

@@ -1,0 +1,43 @@
+"""From a graph to the `.ptx` and the `.json` that MindSpore's GPU loader takes."""
+
+import hashlib
+import json
+from collections.abc import Callable
+
+from kbuild.compiler.cuda.dynamic import write_dynamic_kernel
+from kbuild.compiler.cuda.kernel import Source, write_kernel
+from kbuild.compiler.dump import describe_graph
+from kbuild.compiler.llvm import codegen
+from kbuild.compiler.llvm.target import Target
+from kbuild.description import Description
+from kbuild.description.signature import signature_of
+
+
+def source_of(description: Description, target: Target) -> Source:
+    """Raises `UnfitError`."""
+    assert description.graph
+    write = write_dynamic_kernel if description.dynamic else write_kernel
+    return write(description.name, description.graph.without_echoes(), target)
+
+
+def files_of(
+    description: Description, source: Source, target: Target, dump: Callable[[str, bytes], None] | None = None
+) -> dict[str, bytes]:
+    assert description.graph
+    if dump:
+        dump("1-graph.txt", describe_graph(description.graph).encode())
+        dump("3-kernel.ll", source.ir.encode())
+    ptx = codegen.assembly(source.ir, target).encode()
+    metadata = {
+        "kernelName": source.symbol,
+        "sha256": hashlib.sha256(ptx).hexdigest(),
+        **{"blockIdx.x": source.blocks, "blockIdx.y": 1, "blockIdx.z": 1},
+        **{"threadIdx.x": source.threads, "threadIdx.y": 1, "threadIdx.z": 1},
+        **({"workspace": {"num": 1, "size": [source.workspace_bytes]}} if source.workspace_bytes else {}),
+        **source.facts,
+        "schedules": source.schedules,
+        "signature": signature_of(description.graph.without_echoes()),
+        "numerics": "fast" if target.fast_math else "exact",
+        "target": {"arch": target.arch, "cpu": target.cpu, "features": []},
+    }
+    return {".ptx": ptx, ".json": json.dumps(metadata, ensure_ascii=False).encode() + b"\n"}
