@@ -241,19 +241,23 @@ class _Operand(NamedTuple):
 
 def _contraction(op: Op, a: Node, b: Node) -> tuple[tuple[Node, ...], Contraction]:
     batches = op.output.shape[:-2]
-    left, right = _operand(a, op.inputs[0].shape, batches), _operand(b, op.inputs[1].shape, batches, _is_strided_matrix)
+    left = _operand(a, op.inputs[0].shape, batches, _has_long_runs)
+    right = _operand(b, op.inputs[1].shape, batches, _is_strided_matrix)
     b_strides = (right.rows.last_stride, right.columns.last_stride)
     detail = Contraction(left.batches, left.rows, left.columns, right.batches, *b_strides, op.output.shape[-1])
     return (left.node, right.node), detail
+
+
+def _has_long_runs(x: _Operand) -> bool:
+    """Windows with their channels outermost are better copied: the innermost loop would be a few taps long."""
+    return len(x.columns.axes) < 2 or x.columns.axes[-1][0] >= 8 or x.columns.axes[0][1] != 1
 
 
 def _is_strided_matrix(x: _Operand) -> bool:
     return len(x.rows.axes) < 2 and len(x.columns.axes) < 2 and 1 in (x.rows.last_stride, x.columns.last_stride)
 
 
-def _operand(
-    node: Node, shape: Shape, batches: Sequence[int], suits: Callable[[_Operand], bool] = lambda _: True
-) -> _Operand:
+def _operand(node: Node, shape: Shape, batches: Sequence[int], suits: Callable[[_Operand], bool]) -> _Operand:
     """Looks through as many views as suit, so that a product reads a transpose or a window where it is."""
     whole = (*batches, *shape[-2:])
     extents, strides = list(whole), _broadcast_strides(shape, whole)

@@ -1,5 +1,7 @@
 """Convolutions and their gradients, as products with the windows of an image."""
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -13,12 +15,14 @@ from kbuild.description.rules.windows import (
     height_and_width,
     image,
     image_shape,
+    is_channels_last,
     slides_of,
     spread_back,
     windows,
 )
 
 _SAME = ("same", "SAME", 1)
+_LARGE_WEIGHTS, _MOST_TAPS = 1 << 15, 25
 
 
 def _slides(call: Call, shape: Shape, window: Shape) -> list[Slide]:
@@ -69,12 +73,28 @@ def _split_outputs(b: Builder, weights: Tensor, groups: int) -> Tensor:
     return b.reshape(weights, (groups, weights.shape[0] // groups, *weights.shape[1:]))
 
 
+def _keeps_weights_in_place(call: Call, weights: Shape, pixels: int, groups: int) -> bool:
+    """Deep in a network the weights outweigh the windows, so the windows are put in the weights' order instead."""
+    is_large = math.prod(weights) >= _LARGE_WEIGHTS and pixels <= 2 * weights[0]
+    return is_large and groups == 1 and 1 < weights[1] * weights[2] <= _MOST_TAPS and not is_channels_last(call)
+
+
+def _by_channel(b: Builder, x: Tensor, rows: int) -> Tensor:
+    """[..., KH, KW, C] as [rows, C * KH * KW]."""
+    taps, channels = math.prod(x.shape[-3:-1]), x.shape[-1]
+    return b.reshape(b.transpose(b.reshape(x, (rows, taps, channels)), (0, 2, 1)), (rows, channels * taps))
+
+
 @rule("Conv2D")
 def _conv2d(call: Call) -> Tensor:
     b, x, weights = call.b, image(call, 0), image(call, 1)
     slides, groups = _slides(call, x.shape, weights.shape[1:3]), _groups(call, x.shape[3], weights.shape)
-    taps = b.transpose(_split_outputs(b, weights, groups), (0, 2, 3, 4, 1))
-    result = _convolve(b, windows(b, b.widen(x), slides), taps)
+    seen, outputs = windows(b, b.widen(x), slides), weights.shape[0]
+    if _keeps_weights_in_place(call, weights.shape, pixels := math.prod(seen.shape[:3]), groups):
+        product = b.matmul(_by_channel(b, seen, pixels), b.swap_last_axes(_by_channel(b, weights, outputs)))
+        result = b.reshape(product, (*seen.shape[:3], outputs))
+    else:
+        result = _convolve(b, seen, b.transpose(_split_outputs(b, weights, groups), (0, 2, 3, 4, 1)))
     if len(call.op.inputs) > 2:
         bias = call.tensor(2)
         result = b.apply("Add", result, b.reshape(bias, (bias.size,)))
@@ -89,12 +109,32 @@ def _input_gradient(call: Call) -> Tensor:
         raise InvalidOpError(f"the gradient has {dy.shape[3]} channels, but the weights make {weights.shape[0]}")
     if groups == 1 and all(slide.span == slide.size == slide.stride and _fills(slide) for slide in slides):
         return as_written(call, _from_patches(b, dy, weights))
+    if _keeps_weights_in_place(call, weights.shape, math.prod(dy.shape[:3]), groups):
+        return as_written(call, _from_each_tap(b, dy, weights, slides))
     taps = b.transpose(_split_outputs(b, weights, groups), (0, 2, 3, 1, 4))
 
     def total(seen: Sequence[Tensor], rows: range, columns: range) -> Tensor:
         return _convolve(b, seen[0], b.take(b.take(taps, 1, rows), 2, columns))
 
     return as_written(call, spread_back(b, [dy], slides, shape[3], total))
+
+
+def _from_each_tap(b: Builder, dy: Tensor, weights: Tensor, slides: Sequence[Slide]) -> Tensor:
+    """One product gives every window's gradient. Each pixel then sums those of the taps that saw it."""
+    (outputs, tall, wide, channels), pixels = weights.shape, math.prod(dy.shape[:3])
+    product = b.matmul(b.reshape(dy, (pixels, outputs)), _by_channel(b, weights, outputs))
+    by_tap = b.transpose(b.reshape(product, (pixels, channels, tall * wide)), (0, 2, 1))
+
+    def total(seen: Sequence[Tensor], rows: range, columns: range) -> Tensor:
+        image = [range(extent) for extent in seen[0].shape[:3]]
+        parts = (
+            b.slice(seen[0], [*image, range(i, i + 1), range(j, j + 1), range(start, start + channels)])
+            for (i, row), (j, column) in itertools.product(enumerate(rows), enumerate(columns))
+            for start in [(row * wide + column) * channels]
+        )
+        return b.reshape(functools.reduce(functools.partial(b.apply, "Add"), parts), (*seen[0].shape[:3], channels))
+
+    return spread_back(b, [b.reshape(by_tap, (*dy.shape[:3], tall * wide * channels))], slides, channels, total)
 
 
 def _fills(slide: Slide) -> bool:
@@ -118,6 +158,9 @@ def _weight_gradient(call: Call) -> Tensor:
     seen = windows(b, b.widen(x), _slides(call, x.shape, (tall, wide)))
     if dy.shape != (*seen.shape[:3], outputs):
         raise InvalidOpError(f"a gradient of {list(call.op.inputs[0].shape)} does not fit the window's positions")
+    if _keeps_weights_in_place(call, shape, pixels := math.prod(dy.shape[:3]), groups):
+        product = b.matmul(b.swap_last_axes(b.reshape(dy, (pixels, outputs))), _by_channel(b, seen, pixels))
+        return b.reshape(product, (outputs, inputs, tall, wide))
     if inputs == 1 and outputs == groups:
         products = b.apply("Mul", seen, b.reshape(dy, (*dy.shape[:3], 1, 1, outputs)))
         sums = b.transpose(b.reduce("ReduceSum", products, (0, 1, 2)), (0, 1, 2, 5, 3, 4))
