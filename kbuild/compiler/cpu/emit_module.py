@@ -21,7 +21,7 @@ _LAUNCH_CYCLES = 16_000  # less work than this is done before other threads have
 _WAKING_CYCLES = 40_000  # for each thread, in the middle of a model, where it may be asleep
 _SHARE_CYCLES = 3_000  # for each thread that is already running
 _PIECE_CYCLES = 200_000  # a longer share is cut into pieces, so that a fast thread can take some from a slow one
-_THREADS_WITH_PRIVATE_BUFFERS = 32
+_PRIVATE_BYTES, _LEAST_THREADS = 16 << 20, 16  # fewer threads than the most are used if their buffers would need more
 _SMALL_TASK_CYCLES = 2_000  # a call would cost more than a copy of its code
 
 
@@ -84,7 +84,8 @@ class _Writer:
         self._functions: dict[Hashable, str] = {}
         shared = [work.task for phase in phases if _threads_for(phase) > 1 for work in phase if work.task.blocks > 1]
         cycles = sum(task.cycles for task in shared)
-        most = 1 if cycles < _LAUNCH_CYCLES else _THREADS_WITH_PRIVATE_BUFFERS if self.private_bytes else MOST_THREADS
+        with_room = max(_LEAST_THREADS, _PRIVATE_BYTES // max(1, self.private_bytes))
+        most = 1 if cycles < _LAUNCH_CYCLES else min(MOST_THREADS, with_room)
         self.worthwhile_threads = max(1, min(most, int(cycles / _WAKING_CYCLES)))
         self.block_dim = min(2**31 - 1, max(task.blocks for task in shared)) if most > 1 else 1
         serial: list[_Work] = []

@@ -10,7 +10,7 @@ from kbuild.compiler.cuda.schedules import rows as by_rows
 from kbuild.compiler.cuda.target import UnfitError
 from kbuild.compiler.cuda.threads import Thread
 from kbuild.compiler.ir.nest import Nest
-from kbuild.compiler.ir.nodes import Buffer
+from kbuild.compiler.ir.nodes import Buffer, Contraction
 from kbuild.compiler.ir.stages import Routine, Stage, reads_of, writes_of
 from kbuild.compiler.llvm.builder import Value
 from kbuild.compiler.llvm.index_math import Index, count
@@ -43,6 +43,8 @@ class Plan(NamedTuple):
 def plan_launch(graph: Graph, fast_math: bool) -> Plan:
     """Raises `UnfitError`."""
     stages = [x for level in plan_stages(lower(rewrite(graph, fast_math)), _COSTS).levels for x in level]
+    if any(isinstance(stage, Routine) and isinstance(stage.detail, Contraction) for stage in stages):
+        raise UnfitError("matrix products and convolutions are left to the next backend")
     parts = _connected(stages)
     rows = [rows_of(part) for part in parts]
     is_narrow = any(x and _is_narrow(x, graph) for x in rows)

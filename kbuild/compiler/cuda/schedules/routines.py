@@ -1,7 +1,6 @@
 """Scans and scatters. A thread takes one sequence or one column, so sums keep their order."""
 
 from kbuild.compiler.cuda.schedules import Launch
-from kbuild.compiler.cuda.target import UnfitError
 from kbuild.compiler.cuda.threads import Thread
 from kbuild.compiler.ir.nodes import Scan, Scatter
 from kbuild.compiler.ir.stages import Routine
@@ -10,13 +9,10 @@ from kbuild.compiler.llvm.builder import Value
 from kbuild.compiler.llvm.index_math import Index, count, digits, plus, times
 from kbuild.description.dtypes import FLOAT32, INT64
 
-PRODUCTS = "matrix products and convolutions are left to the next backend"
-
 
 def schedule(stage: Routine, threads: int) -> Launch:
     detail = stage.detail
-    if not isinstance(detail, Scan | Scatter):
-        raise UnfitError(PRODUCTS)
+    assert isinstance(detail, Scan | Scatter)
     shares = detail.shape[0] * detail.shape[2] if isinstance(detail, Scan) else detail.width
 
     def emit(thread: Thread, block: Value) -> None:
