@@ -51,8 +51,9 @@ def test_a_profile_accounts_for_the_step(project, any_mindspore_python):
     files = ("--profile-json=profile.json", "--profile-trace=trace.json")
     _, _, err = run(project, "--fuse", *files, "--", any_mindspore_python, TRAIN, "convnet", "--steps=6")
     (profile,) = json.loads((project.root / "profile.json").read_bytes())["processes"]
-    names = {path.stem for path in project.root.glob("akg_kernel_meta/*.so")}
-    assert profile["steps"] == 5 and {kernel["name"] for kernel in profile["kernels"]} == names
+    names = {kernel["name"] for kernel in profile["kernels"]}
+    assert profile["steps"] == 5 and names <= {path.stem for path in project.root.glob("akg_kernel_meta/*.so")}
+    assert any("Conv2D" in name for name in names) and not any("Fused" in op["name"] for op in profile["ops"])
     assert all(kernel["calls"] % 5 == 0 and kernel["floor"] > 0 and kernel["stages"] for kernel in profile["kernels"])
     assert profile["ops"] and "kbuild's kernels" in err and "MindSpore's own ops" in err
     events = json.loads((project.root / "trace.json").read_bytes())["traceEvents"]

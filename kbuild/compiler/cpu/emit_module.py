@@ -40,6 +40,7 @@ class Program(NamedTuple):
     worthwhile_threads: int
     schedules: list[str]
     block_dim: int  # the most blocks that one step shares out
+    cycles: float  # an estimate for one thread
 
 
 class _Work(NamedTuple):
@@ -62,7 +63,9 @@ def write_program(levels: list[list[Stage]], target: Target, pinned: str | None 
         phases += [list(filter(None, phase)) for phase in itertools.zip_longest(*sequences)]
     writer = _Writer(Code(target), phases)
     sizes = (writer.shared_bytes, writer.private_bytes)
-    return Program(writer.code.text(), writer.steps, *sizes, writer.worthwhile_threads, sorted(names), writer.block_dim)
+    cycles = sum(work.task.cycles for phase in phases for work in phase)
+    about = (writer.worthwhile_threads, sorted(names), writer.block_dim, cycles)
+    return Program(writer.code.text(), writer.steps, *sizes, *about)
 
 
 def _threads_for(phase: list[_Work]) -> int:

@@ -18,6 +18,7 @@ from kbuild.compiler.passes.plan_memory import ALIGNMENT, STACK_BYTES
 # A process that has loaded kbuild's runtime has this table. Each word that is set there replaces the caller's callback.
 RUNTIME_TABLE = "kbuild_runtime_1"
 LAUNCH, ALLOCATE, RELEASE, OBSERVE = CALLBACKS = range(4)
+_UNOBSERVED_CYCLES = 100  # a shorter kernel would be slowed just by looking for a profiler
 _MOST_THREADS = 2048  # below the first block of any of glibc's heaps
 
 Launch = Callable[[Value, Value], object]
@@ -32,10 +33,10 @@ def static_image(name: str, program: Program, target: Target) -> Image:
     sizes = (program.shared_bytes, program.private_bytes)
     table = plan.packed(plan.Header(0, *sizes, threads, program.worthwhile_threads, len(steps)), steps)
     needs_plan = threads > 1 or len(steps) > 1 or any(sizes)
-    exports = {
-        f"{name}_kernel": entries.functions["first" if needs_plan else "direct"],
-        name: entries.functions["second"],
-    }
+    first = entries.functions["first" if needs_plan else "direct"]
+    if not needs_plan and program.cycles < _UNOBSERVED_CYCLES:
+        first = own.functions[program.steps[0].name]
+    exports = {f"{name}_kernel": first, name: entries.functions["second"]}
     runtime = SharedData(RUNTIME_TABLE, 8 * len(CALLBACKS), start) if name != RUNTIME_TABLE else None
     return Image(target.arch, entries.code + table + own.code, exports, runtime)
 
