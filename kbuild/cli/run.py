@@ -167,9 +167,11 @@ def _answer(words: list[str], tally: Tally) -> None:
     if what == "note":
         tally.add("note", subject)
         return
-    if what == "fetch":
+    if what in ("fetch", "refused"):
         with open(int(descriptors[0]), "wb") as hook:
-            hook.write(runtime_library())
+            hook.write(
+                runtime_library() if what == "fetch" else " ".join(tally.events()[f"refused {subject}"]).encode()
+            )
         return
     session = json.loads(os.environ[link.SESSION])
     try:

@@ -76,7 +76,6 @@ def _profile(folder: Path, trace: Trace) -> Profile:
     runs = [Span(graph, start / 1e9, (stop - start) / 1e9) for graph, start, stop in record["runs"]]
     calls = sorted(_kernel_calls(folder, record["libraries"]), key=lambda span: span.start)
     ops = [op for op in _ops(folder, record["wall_clock"]) if not _is_around_kernel(op, calls)]
-    ops = [op for op in ops if not op.name.startswith("Fused_")]  # the least kernels are too short to be recorded
     labels = {path: _stage_labels(path) for path in {call.name for call in calls}}
     _add_to_trace(trace, f"process {folder.name}", record["wall_clock"] / 1e9, runs, calls, ops, labels)
 
@@ -123,7 +122,7 @@ def _ops(folder: Path, wall_clock: int) -> Iterator[Span]:
 
 
 def _is_around_kernel(op: Span, calls: list[Span]) -> bool:
-    """MindSpore times kbuild's kernels too. Those of another backend, and dynamic ones, are known only by that."""
+    """MindSpore times kbuild's kernels too. Dynamic ones, the shortest, and other backends' are known only by that."""
     if not op.name.startswith("GraphKernel"):
         return False
     position = bisect.bisect_left(calls, op.start - _CLOCK_SLACK, key=lambda call: call.start)

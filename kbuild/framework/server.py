@@ -22,6 +22,7 @@ from kbuild.framework.wire import Order, Wire, converse
 from kbuild.settings import Settings
 
 _WATCH_SECONDS = 0.2
+_FAULTY_OP = re.compile(r"op_desc\[\d+\]: '?(\w+)[':]")
 _KERNEL_NAME = re.compile(rb'"op": ?"(\w{1,240})"')
 
 
@@ -39,7 +40,7 @@ class Server:
     ) -> None:
         """`framework` is a process id. With `follow`, a relative folder is taken from where that process is now."""
         self._settings, self._tally, self._on_failure = settings, tally, on_failure
-        self._current_folder_link, self._follow = f"/proc/{framework}/cwd", follow
+        self._framework, self._current_folder_link, self._follow = framework, f"/proc/{framework}/cwd", follow
         self._engine = Engine(settings)
         self.origin: Origin | None = None  # for each folder to remember
         self.recording: Recording | None = None  # for `--check`
@@ -112,6 +113,8 @@ class Server:
                 self._tally.add("verified", f"{folder}/{kernel.name}")
             if NEAR_MISS in kernel.reason:
                 self._tally.add("miss", kernel.reason[kernel.reason.index(NEAR_MISS) :])
+            if kernel.status == "failed" and (op := _FAULTY_OP.search(kernel.error or "")) and op[1] != "Custom":
+                self._tally.add(f"refused {self._framework}", op[1])
             if kernel.status == "failed":
                 self._on_failure(kernel)
             else:

@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 
 import kbuild
-from kbuild.backends.base import CompileError, Job, OptionError
+from kbuild.backends.base import Job, OptionError
 from kbuild.backends.native import NativeBackend
 from kbuild.compiler.cpu import target
-from kbuild.compiler.cpu.link import link
+from kbuild.compiler.cpu.link import LinkError, link
 from kbuild.compiler.llvm import codegen
 from kbuild.description.dtypes import DTYPES
 from tests.support.describe import Sketch
@@ -61,7 +61,7 @@ def test_readelf_finds_no_fault_and_no_undefined_symbol(tmp_path, cpu, suffix):
 
 def test_an_outside_symbol_stops_the_build():
     ir = "define float @f(float %a, float %b) nounwind {\n%c = frem float %a, %b\nret float %c\n}"
-    with pytest.raises(CompileError, match="outside symbol 'fmodf'"):
+    with pytest.raises(LinkError, match="outside symbol 'fmodf'"):
         link(codegen.object_code(ir, HOST))
 
 

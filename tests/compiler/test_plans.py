@@ -3,17 +3,21 @@
 import itertools
 import json
 import random
+from collections import Counter
 
 import pytest
 
 from kbuild.compiler.cpu.costs import cost_model
 from kbuild.compiler.cpu.emit_module import write_program
 from kbuild.compiler.ir.nodes import Buffer
+from kbuild.compiler.ir.stages import signature
 from kbuild.compiler.passes import plan_memory
 from kbuild.compiler.passes.lower import lower
 from kbuild.compiler.passes.staging import plan_stages
+from kbuild.description import parse
 from kbuild.description.dtypes import FLOAT32
 from tests.support.describe import Sketch
+from tests.support.model_graphs import model_description, transformer_description
 from tests.support.native import HOST, assert_right, files_of
 
 
@@ -160,3 +164,55 @@ def test_a_sum_of_many_long_inputs_reads_a_few_at_a_time():
     description = sketch.parse(sketch.op("AddN", *(sketch.input([20_000]) for _ in range(60))))
     assert max(len(nest.loads) for (nest,) in levels_of(description)) <= 20
     assert assert_right(description).status == "verified"
+
+
+def stages_of(description):
+    return [stage for level in levels_of(description) for stage in level]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_an_unrelated_op_changes_no_other_stage(seed):
+    description, chance = model_description(seed, 3, trains=False, scale=32), random.Random(seed)
+    document, other = description.document, Sketch()
+    other._numbers = itertools.count(10**6)
+    result = other.op(
+        chance.choice(("Neg", "Exp")), other.input(chance.choice(document["op_desc"])["output_desc"][0]["shape"])
+    )
+    at = chance.randrange(len(document["op_desc"]))
+    more = document | {
+        "input_desc": [*document["input_desc"], other.inputs],
+        "op_desc": [*document["op_desc"][:at], *other.ops, *document["op_desc"][at:]],
+        "output_desc": [*document["output_desc"], result],
+    }
+    before, after = (Counter(map(signature, stages_of(x))) for x in (description, parse(json.dumps(more).encode())))
+    assert not before - after and (after - before).total() == 1
+
+
+def test_a_product_that_is_an_output_keeps_its_epilogue_and_takes_a_prologue():
+    sketch = Sketch()
+    product = sketch.op("MatMul", sketch.op("Exp", sketch.input([2048, 96])), sketch.input([96, 64]), shape=[2048, 64])
+    description = sketch.parse(product, sketch.op("Tanh", product))
+    (stage,) = stages_of(description)
+    prologue, routine = stage.body
+    assert stage.local == {prologue.stores[0].buffer} and len(routine.epilogue.stores) == 2
+    assert assert_right(description).status == "verified"
+
+
+def attention(shape):
+    sketch = Sketch()
+    query, key, value = (sketch.input(shape) for _ in range(3))
+    scores = sketch.op("BatchMatMul", query, key, shape=[*shape[:3], shape[2]], transpose_b=True)
+    hidden = sketch.op("MaskedFill", scores, sketch.input(scores["shape"][2:], "bool"), sketch.constant(-1e9))
+    return sketch.parse(sketch.op("BatchMatMul", sketch.op("Softmax", hidden), value, shape=shape))
+
+
+def test_attention_never_holds_its_scores():
+    program = program_of(attention([8, 12, 1024, 64]))
+    assert program.shared_bytes + program.steps[0].threads * program.private_bytes <= 16 << 20
+    small = attention([2, 3, 384, 24])  # each head is several tiles, which share their copy of its keys
+    assert [stage.tiles > 6 for stage in stages_of(small)] == [True] and assert_right(small).status == "verified"
+
+
+def test_equal_layers_share_their_code():
+    three, twelve = (program_of(transformer_description(layers, 256, 256)).ir for layers in (3, 12))
+    assert twelve.count("@llvm.fma") == three.count("@llvm.fma")

@@ -24,6 +24,27 @@ def small(x=X):
     np.testing.assert_allclose(total.asnumpy(), (x * x).sum(1), rtol=1e-5)
 
 
+def batch_norm():
+    """Its moving statistics after two calls in one graph, and a gradient of its gradient."""
+    norm, x = (
+        nn.BatchNorm2d(3, momentum=0.7).set_train(),
+        ms.Tensor(np.sin(np.arange(72.0)).reshape(2, 3, 4, 3), ms.float32),
+    )
+    nn.SequentialCell(norm, nn.Tanh(), norm)(x).asnumpy()
+    moved = [norm.moving_mean.asnumpy().copy(), norm.moving_variance.asnumpy().copy()]
+    return np.concatenate([*moved, ms.grad(ms.grad(Cubed(norm)))(x).asnumpy().ravel()]).tolist()
+
+
+class Cubed(nn.Cell):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def construct(self, x):
+        y = self.inner(x)
+        return y * y * y
+
+
 def late_nan():
     function = ms.jit(_logarithm)
     for shift in (3, 2.5, 0):

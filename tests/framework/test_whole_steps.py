@@ -28,12 +28,20 @@ def test_the_example_models_follow_their_unfused_losses_for_50_steps(project, an
     assert max(info.count('"MatMul"') for info in infos) > 20 and any("Conv2DBackpropFilter" in x for x in infos)
 
 
-def test_only_custom_ops_go_to_akg(project, mindspore_python):
+def test_an_op_without_a_rule_is_handed_back_and_only_custom_ops_go_to_akg(project, mindspore_python):
     project.env["MS_DEV_GRAPH_KERNEL_FLAGS"] = "--enable_cluster_ops=Lgamma"
     _, tally, err = run(project, "--fuse", "--", mindspore_python, PROGRAMS, "op_without_a_rule")
     assert tally["failed"] == 1 and "'Lgamma' is an unknown op" in err and "akg:" not in err
+    assert "again, with Lgamma left to MindSpore" in err and tally["built"] > 0
     (custom,), tally, _ = run(project, "--fuse", "--", mindspore_python, TRAIN, "custom")
     assert custom["losses"][-1] < custom["losses"][0] and tally["failed"] == 0
+
+
+def test_batch_norm_keeps_its_statistics_and_its_second_gradient(project, any_mindspore_python):
+    (unfused,), (fused,) = (
+        run(project, *flags, "--", any_mindspore_python, PROGRAMS, "batch_norm")[0] for flags in ((), ["--fuse"])
+    )
+    assert fused == pytest.approx(unfused, rel=1e-3, abs=1e-4)
 
 
 def test_one_layer_with_same_padding_on_two_image_sizes(project, any_mindspore_python):
@@ -53,7 +61,7 @@ def test_a_profile_accounts_for_the_step(project, any_mindspore_python):
     (profile,) = json.loads((project.root / "profile.json").read_bytes())["processes"]
     names = {kernel["name"] for kernel in profile["kernels"]}
     assert profile["steps"] == 5 and names <= {path.stem for path in project.root.glob("akg_kernel_meta/*.so")}
-    assert any("Conv2D" in name for name in names) and not any("Fused" in op["name"] for op in profile["ops"])
+    assert any("Conv2D" in name for name in names)
     assert all(kernel["calls"] % 5 == 0 and kernel["floor"] > 0 and kernel["stages"] for kernel in profile["kernels"])
     assert profile["ops"] and "kbuild's kernels" in err and "MindSpore's own ops" in err
     events = json.loads((project.root / "trace.json").read_bytes())["traceEvents"]

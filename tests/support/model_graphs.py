@@ -28,6 +28,7 @@ def transformer_description(layers, rows=32, width=64):
     model = Model(random.Random(0))
     x = model.input(rows, width)
     for _ in range(layers):
+        model.chance.seed(0)  # equal layers
         x = model.add(x, model.attention(model.layer_norm(x), heads=4))
         hidden = model.activate(model.linear(model.layer_norm(x), 4 * width), "GeLU")
         x = model.add(x, model.linear(hidden, width))

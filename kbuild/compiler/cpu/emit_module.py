@@ -62,10 +62,16 @@ def write_program(levels: list[list[Stage]], target: Target, pinned: str | None 
             sequences.append([_Work(task, stage, (shape, position)) for position, task in enumerate(tasks)])
         phases += [list(filter(None, phase)) for phase in itertools.zip_longest(*sequences)]
     writer = _Writer(Code(target), phases)
-    sizes = (writer.shared_bytes, writer.private_bytes)
-    cycles = sum(work.task.cycles for phase in phases for work in phase)
-    about = (writer.worthwhile_threads, sorted(names), writer.block_dim, cycles)
-    return Program(writer.code.text(), writer.steps, *sizes, *about)
+    return Program(
+        writer.code.text(),
+        writer.steps,
+        writer.shared_bytes,
+        writer.private_bytes,
+        writer.worthwhile_threads,
+        sorted(names),
+        writer.block_dim,
+        sum(work.task.cycles for phase in phases for work in phase),
+    )
 
 
 def _threads_for(phase: list[_Work]) -> int:

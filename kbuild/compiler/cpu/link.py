@@ -4,8 +4,11 @@ import struct
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from kbuild.backends.base import CompileError
 from kbuild.compiler.cpu import elf
+
+
+class LinkError(Exception):
+    """The code needs something from outside itself."""
 
 
 class Linked(NamedTuple):
@@ -36,7 +39,7 @@ def link(data: bytes, start: int = 0, end_symbol: str | None = None) -> Linked:
     for name_at, info, _, section_number, value, size in elf.SYMBOL.iter_unpack(contents(symbol_table)):
         name = strings[name_at : strings.index(0, name_at)].decode()
         if name and not section_number and name != end_symbol:
-            raise CompileError(f"the object needs the outside symbol {name!r}; this is a fault in kbuild")
+            raise LinkError(f"the object needs the outside symbol {name!r}; this is a fault in kbuild")
         addresses.append(starts.get(section_number, end) + value)
         if info == elf.GLOBAL_FUNCTION:
             functions[name] = range(addresses[-1], addresses[-1] + size)
@@ -49,7 +52,7 @@ def link(data: bytes, start: int = 0, end_symbol: str | None = None) -> Linked:
                 word = int.from_bytes(image[place : place + 4], "little")
                 patched = patch(kind, word, addresses[symbol] + addend, place)
                 if patched is None:
-                    raise CompileError(f"the object has a relocation of type {kind}; this is a fault in kbuild")
+                    raise LinkError(f"the object has a relocation of type {kind}; this is a fault in kbuild")
                 struct.pack_into("<I", image, place, patched & 0xFFFFFFFF)
     return Linked(bytes(image[start:]), functions)
 

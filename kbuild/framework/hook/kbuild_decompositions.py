@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import math
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -36,37 +37,81 @@ def _with(values: Any, axis: int, value: Any) -> Any:
     return values[:axis] + (value,) + values[axis + 1 :]  # noqa: RUF005 - graph mode folds this form
 
 
+# MindSpore compiles a primitive several times as fast as an operator or a method, and a network has many batch norms.
+_add, _subtract, _multiply, _divide, _root = ops.Add(), ops.Sub(), ops.Mul(), ops.RealDiv(), ops.Sqrt()
+_transpose, _reshape, _mean, _sum, _store = (
+    ops.Transpose(),
+    ops.Reshape(),
+    ops.ReduceMean(),
+    ops.ReduceSum(),
+    ops.Assign(),
+)
+
+
+@ops.constexpr  # type: ignore[untyped-decorator]
+def _scalar(number: float) -> Any:
+    return ms.Tensor(number, ms.float32)
+
+
+class _TrainingNorm(ms.nn.Cell):  # type: ignore[misc]
+    """Gives the result, the mean and the variance. Inside, the channels are last, as they are in convolutions."""
+
+    def __init__(self, rank: int, count: int, epsilon: float) -> None:
+        super().__init__()
+        self.axes = tuple(range(rank - 1))
+        self.inward, self.outward = (0, *range(2, rank), 1), (0, rank - 1, *range(1, rank - 1))
+        self.epsilon, self.share = _scalar(epsilon), _scalar(1 / count)
+
+    def statistics(self, x: Any) -> Any:
+        turned = _transpose(x, self.inward)
+        mean = _mean(turned, self.axes)
+        centred = _subtract(turned, mean)
+        variance = _mean(_multiply(centred, centred), self.axes)
+        return centred, mean, variance, _root(_add(variance, self.epsilon))
+
+    def construct(self, x: Any, gamma: Any, beta: Any) -> Any:
+        centred, mean, variance, deviation = self.statistics(x)
+        return _transpose(_add(_multiply(centred, _divide(gamma, deviation)), beta), self.outward), mean, variance
+
+    def bprop(self, x: Any, gamma: Any, beta: Any, results: Any, slopes: Any) -> Any:
+        """From `x` and not from `results`, so that a gradient of this gradient is right."""
+        centred, _, _, deviation = self.statistics(x)
+        dy = _transpose(slopes[0], self.inward)
+        dbeta, dgamma = _sum(dy, self.axes), _divide(_sum(_multiply(dy, centred), self.axes), deviation)
+        along = _multiply(centred, _divide(_multiply(dgamma, self.share), deviation))
+        dx = _multiply(_subtract(_subtract(dy, _multiply(dbeta, self.share)), along), _divide(gamma, deviation))
+        return _transpose(dx, self.outward), dgamma, dbeta
+
+
+@ops.constexpr  # type: ignore[untyped-decorator]
+def _pixels(shape: Any, dtype: Any, channels: Any, weight_type: Any) -> int:
+    """The elements of each channel, or 0 if the batch norm is to stay the real op."""
+    is_plain = dtype == weight_type == ms.float32 and len(shape) in (2, 4) and shape[1:2] == channels
+    return math.prod(shape) // shape[1] if is_plain and min(shape) > 0 else 0
+
+
 def _batch_norm(real_op: Any) -> Function:
     """Of `nn.BatchNorm1d`, `2d` and `3d`, which read only the first output."""
     is_training, epsilon, momentum = real_op.is_training, real_op.epsilon, real_op.momentum
+    small, kept, taken = map(_scalar, (epsilon, 1 - momentum, momentum))
 
     def batch_norm(x: Any, gamma: Any, beta: Any, moving_mean: Any, moving_variance: Any) -> Any:
-        if not (
-            _is_plain(x)
-            and _is_plain(gamma)
-            and x.ndim in (2, 4)
-            and x.shape[1:2] == gamma.shape
-            and x.size > gamma.size
-        ):
+        if ops.is_sequence_value_unknown(x.shape):
             return real_op(x, gamma, beta, moving_mean, moving_variance)
-        if not is_training:
-            shape = _with((1,) * x.ndim, 1, x.shape[1])
-            scale = (gamma / ops.sqrt(moving_variance + epsilon)).reshape(shape)
-            return ((x - moving_mean.reshape(shape)) * scale + beta.reshape(shape),)
-        # Convolutions work with the channels last, so what is kept for the backward pass is best kept that way.
-        axes, x = ((0, 1, 2), x.transpose(0, 2, 3, 1)) if x.ndim == 4 else ((0,), x)
-        # `drift` is 0, but carries the mean's gradient. So the backward pass needs only two sums over the batch.
-        mean = x.mean(axes)
-        centred, drift = x - ops.stop_gradient(mean), mean - ops.stop_gradient(mean)
-        variance = ops.square(centred).mean(axes) - ops.square(drift)
-        scale = gamma / ops.sqrt(variance + epsilon)
-        count = x.size // gamma.size
-        new_mean = moving_mean * (1 - momentum) + mean * momentum
-        new_variance = moving_variance * (1 - momentum) + variance * (momentum * count / (count - 1))
-        ops.assign(moving_mean, ops.stop_gradient(new_mean))
-        ops.assign(moving_variance, ops.stop_gradient(new_variance))
-        y = centred * scale + (beta - drift * scale)
-        return (y.transpose(0, 3, 1, 2) if y.ndim == 4 else y,)
+        count = _pixels(x.shape, x.dtype, gamma.shape, gamma.dtype)
+        if count < 2:
+            return real_op(x, gamma, beta, moving_mean, moving_variance)
+        if is_training:
+            y, mean, variance = _TrainingNorm(x.ndim, count, epsilon)(x, gamma, beta)
+            unbiased = _multiply(variance, _scalar(momentum * count / (count - 1)))
+            new_mean = ops.stop_gradient(_add(_multiply(moving_mean, kept), _multiply(mean, taken)))
+            new_variance = ops.stop_gradient(_add(_multiply(moving_variance, kept), unbiased))
+            _store(moving_mean, new_mean)
+            _store(moving_variance, new_variance)
+            return (y,)
+        shape = (-1, 1, 1) if x.ndim == 4 else (-1,)
+        scale = _reshape(_divide(gamma, _root(_add(moving_variance, small))), shape)
+        return (_add(_multiply(_subtract(x, _reshape(moving_mean, shape)), scale), _reshape(beta, shape)),)
 
     return batch_norm
 
@@ -168,7 +213,7 @@ _made: dict[int, tuple[object, Function]] = {}  # MindSpore knows a function by 
 
 
 def _stand_in(found: Any, symbol: str = "") -> Any:
-    if symbol == _UNCHANGED:
+    if symbol == _UNCHANGED or found is _store:
         return found
     if type(found) is ops.BatchNorm and symbol in ("bn_train", "bn_infer"):
         make: Callable[[Any], Function] | None = _batch_norm

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+TYPE_CHECKING = False  # every Python that the program starts loads this file, and `typing` is slow to load
+if TYPE_CHECKING:
+    from collections.abc import Collection
+
 Flags = dict[str, str]  # by name, without the dashes; a switch has an empty value
 
 # The ops that MindSpore hands over as they are. Each has a rule of kbuild's that keeps the unfused op's values.
@@ -65,11 +69,11 @@ def takes_whole_clusters(flags: Flags) -> bool:
     return not is_dynamic(flags) and flags.get("opt_level") != "0" and flags.get("kernel_generator", "AKG") == "AKG"
 
 
-def with_whole_clusters(flags: Flags) -> Flags:
+def with_whole_clusters(flags: Flags, handed_back: Collection[str] = ()) -> Flags:
     """kbuild's choice, under the user's: an op or a pass that they enable or disable stays so."""
     chosen = {"opt_level": _OPT_LEVEL}
     for kind, ours in (("cluster", CLUSTERED_OPS), ("expand", EXPANDED_OPS)):
-        unwanted = _listed(flags, f"disable_{kind}_ops")
+        unwanted = [*_listed(flags, f"disable_{kind}_ops"), *handed_back]
         if kind == "expand":  # to disable an op's clustering is to keep it out of kernels
             unwanted += _listed(flags, "disable_cluster_ops")
         wanted = [name for name in (*ours, *_listed(flags, f"enable_{kind}_ops")) if name not in unwanted]

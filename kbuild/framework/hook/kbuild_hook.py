@@ -166,7 +166,8 @@ class _Context:
         self._core, self._names, self._options = core, core.ms_ctx_param, options
         self._variables = {name: os.environ[name] for name in (link.SOCKET, link.SESSION, link.PYTHON, link.PACKAGE)}
         self._users_text: dict[str, str] = {}  # for each text of flags that kbuild wrote, what it replaced
-        self._spaces = 0
+        self._spaces = self._refusals_seen = 0
+        self._handed_back: list[str] = []
         self.takes_whole_clusters = self._fuses_unknown_sizes = False
 
     def _get(self, name: str) -> Any:
@@ -195,7 +196,7 @@ class _Context:
 
             try:
                 with in_place_of_primitives():
-                    return compile_graph(*rest, config)
+                    return self._handing_back(lambda: compile_graph(*rest, config), config)
             except Exception as error:
                 cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
             compiled = self._unfused(lambda: compile_graph(*rest, config))  # a fault of the program's is raised here
@@ -203,6 +204,27 @@ class _Context:
             return compiled
 
         return prepared
+
+    def _handing_back(self, compile_graph: Callable[[], Any], config: Any) -> Any:
+        """An op that kbuild cannot build would leave its whole cluster unfused, so the graph is compiled without it.
+
+        MindSpore's own way, a `_split.json`, kills the program if two nodes share the kernel.
+        """
+        compiled = compile_graph()
+        try:
+            while refused := [name for name in self._newly_refused() if name not in self._handed_back]:
+                self._handed_back += refused
+                print(f"kbuild: fusing a graph again, with {', '.join(refused)} left to MindSpore", file=sys.stderr)
+                self.prepare(config if isinstance(config, dict) else None)
+                compiled = compile_graph()
+        finally:
+            self._handed_back = []
+        return compiled
+
+    def _newly_refused(self) -> list[str]:
+        names = [] if link.is_frozen() else link.fetch(["refused", str(os.getpid())]).decode().split()
+        new, self._refusals_seen = names[self._refusals_seen :], len(names)
+        return list(dict.fromkeys(new))
 
     def _unfused(self, compile_graph: Callable[[], Any]) -> Any:
         before, os.environ[_FLAGS] = os.environ.get(_FLAGS), "--opt_level=0"
@@ -247,7 +269,7 @@ class _Context:
         if self.takes_whole_clusters:
             # MindSpore warns of a pass that is disabled twice, unless the text has changed in between.
             self._spaces = 1 - self._spaces
-            completed = flags.text_of(flags.with_whole_clusters(given)) + " " * self._spaces
+            completed = flags.text_of(flags.with_whole_clusters(given, self._handed_back)) + " " * self._spaces
         elif is_cpu and flags.is_dynamic(given):
             os.environ.setdefault("MS_DEV_SYMBOL_JIT", "off")  # it would abort, on a file that it has yet to write
             completed = flags.text_of(flags.for_dynamic_kernels(given))
