@@ -1,4 +1,4 @@
-"""Compares the time and memory of compiling one description of 1,000 ops and one of 10,000."""
+"""Compares compiling a description of 1,000 ops and one of 10,000; for `Concat`, a fifth as many inputs."""
 
 import json
 import random
@@ -30,12 +30,17 @@ def mixed(sketch, chance, made):
     return sketch.op("Tanh", made[-1]) if roll < 0.12 else chain(sketch, chance, made)
 
 
+def concat(sketch, inputs):
+    return sketch.op("Concat", *(sketch.input([64, 8]) for _ in range(inputs)), shape=[64, 8 * inputs], axis=1)
+
+
 def measure(step, ops, folder):
     """The whole command's seconds, and the job's seconds and peak bytes."""
     sketch, chance = Sketch(), random.Random(0)
     made = [sketch.input([64, 64])]
-    while len(sketch.ops) < ops:
+    while step is not concat and len(sketch.ops) < ops:
         made.append(step(sketch, chance, made))
+    made += [concat(sketch, ops // 5)] if step is concat else []
     (folder / "graph.info").write_bytes(sketch.text(made[-1]))
     runs = []
     for _ in range(3):
@@ -49,7 +54,7 @@ def measure(step, ops, folder):
 
 def main():
     with tempfile.TemporaryDirectory() as scratch:
-        for step in (chain, far_operands, mixed):
+        for step in (chain, far_operands, mixed, concat):
             small, large = (measure(step, ops, Path(scratch)) for ops in (1000, 10_000))
             command, job, memory = (b / a for a, b in zip(small, large))
             print(f"{step.__name__}: {small[0]:.2f} s, then {large[0]:.2f} s: {command:.1f} times;", end=" ")

@@ -1,6 +1,6 @@
-"""Times native's kernels beside AKG's and beside a copy of their bytes, and its MatMul beside OpenBLAS.
+"""Times native's kernels beside AKG's and beside a copy of their bytes.
 
-AKG builds for AVX2, as MindSpore asks of it. The last table holds native to AVX2 too.
+AKG builds for AVX2, as MindSpore asks of it. The last two tables hold native to AVX2 too.
 """
 
 import json
@@ -8,7 +8,6 @@ import os
 import statistics
 import subprocess
 import tempfile
-import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -29,11 +28,9 @@ def kind_of(row):
     return "reductions" if names & REDUCTIONS else "transposes" if "Transpose" in names else "elementwise"
 
 
-def bench(paths, cache, threads, cpu):
+def bench(paths, cache, threads, cpu, *flags):
     options = ["--backend=native", "--backend=akg", f"--threads={threads}", "--cache-dir", cache, "--json"]
-    done = subprocess.run(
-        [*KBUILD, "bench", *paths, *options], env=os.environ | {"KBUILD_CPU": cpu}, stdout=subprocess.PIPE
-    )
+    done = subprocess.run([*KBUILD, "bench", *paths, *options, f"--cpu={cpu}", *flags], stdout=subprocess.PIPE)
     rows = json.loads(done.stdout)["kernels"]
     for row in (row for row in rows if row["errors"]):
         print(f"left out {row['name']}: {row['errors']}")
@@ -56,29 +53,6 @@ def report(title, rows):
     for backend in ("native", "akg"):
         mean = statistics.geometric_mean(row["seconds"][backend] / row["floor"] for row in large)
         print(f"  {backend} takes {mean:.2f} times the floor, on {len(large)} kernels of over 1 MiB")
-
-
-def against_openblas(scratch, side=512):
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    import numpy as np
-
-    def matrix(name):
-        return {"tensor_name": name, "shape": [side, side], "data_type": "float32"}
-
-    signature = {"input_desc": [[matrix("a")], [matrix("b")]], "output_desc": [matrix("c")]}
-    document = {"op": "product", "process": "cpu", "op_desc": [{"name": "MatMul", **signature}], **signature}
-    (scratch / "product.info").write_text(json.dumps(document))
-    command = [*KBUILD, "bench", scratch / "product.info", "--backend=native", "--no-cache", "--json"]
-    ours = json.loads(subprocess.check_output(command))["kernels"][0]["seconds"]["native"]
-    a, b, c = (np.ones((side, side), np.float32) for _ in range(3))
-    runs = []
-    for _ in range(50):
-        started = time.perf_counter()
-        np.matmul(a, b, out=c)
-        runs.append(time.perf_counter() - started)
-    print(
-        f"\nMatMul {side}^3 on one thread: {2 * side**3 / ours / 1e9:.0f} GFLOP/s, {min(runs) / ours:.0%} of OpenBLAS"
-    )
 
 
 def chart(rows, path):
@@ -104,17 +78,17 @@ def main():
     parser = sample_arguments(__doc__)
     parser.add_argument("--chart", metavar="SVG", help="needs matplotlib")
     parser.add_argument("--rows", metavar="JSON", help="write every measurement")
-    parser.add_argument("--runs", type=int, default=3, help="only the first so many of the three tables")
+    parser.add_argument("--runs", type=int, nargs="+", default=[1, 2, 3, 4], help="which of the four tables")
     arguments = parser.parse_args()
     os.environ["KBUILD_AKG_PYTHON"] = arguments.mindspore
-    runs = {"one thread": (1, "host"), "two threads": (2, "host"), "one thread, AVX2": (1, "x86-64-v3")}
+    runs = [("one thread", 1, "host"), ("two threads", 2, "host"), ("one thread, AVX2", 1, "x86-64-v3")]
+    runs.append(("the same, --fast-math", 1, "x86-64-v3", "--fast-math"))
     with tempfile.TemporaryDirectory() as name:
         paths = write_sample(arguments, Path(name, "sample"), verified=True)
         found = {}
-        for title, (threads, cpu) in list(runs.items())[: arguments.runs]:
-            found[title] = bench(paths, arguments.akg_cache, threads, cpu)
+        for title, *options in (runs[number - 1] for number in arguments.runs):
+            found[title] = bench(paths, arguments.akg_cache, *options)
             report(title, found[title])
-        against_openblas(Path(name))
     if arguments.rows:
         Path(arguments.rows).write_text(json.dumps(found))
     if arguments.chart:

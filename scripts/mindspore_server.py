@@ -13,7 +13,7 @@ _FIND = "import importlib.util; print(importlib.util.find_spec('mindspore').subm
 class Server:
     """Is started, and has answered, before any batch is timed. Kernels go to `akg_kernel_meta` in `folder`."""
 
-    def __init__(self, python, folder, processes):
+    def __init__(self, python, folder, processes, seconds=300):
         package = Path(subprocess.check_output([python, "-c", _FIND], text=True).strip())
         self._folder, self._processes = Path(folder), processes
         (self._folder / "akg_kernel_meta").mkdir()
@@ -27,14 +27,15 @@ class Server:
         os.close(theirs_in)
         os.close(theirs_out)
         self._requests, self._replies = os.fdopen(ours_out, "w"), os.fdopen(ours_in)
-        self._say("AKG/START", str(processes), "300", "default", "AKG/ATTR", '{"compile_cache":"./"}')
+        self._say("AKG/START", str(processes), str(seconds), "default", "AKG/ATTR", '{"compile_cache":"./"}')
 
-    def build(self, documents):
-        """The seconds that one batch takes. Exits unless every kernel is built."""
+    def build(self, documents, may_fail=False):
+        """The seconds that one batch takes. Exits if a kernel is not built, unless it `may_fail`."""
         started = time.perf_counter()
         self._say("AKG/DATA", *map(json.dumps, documents), "AKG/WAIT")
         seconds = time.perf_counter() - started
-        if missing := [d["op"] for d in documents if not (self._folder / f"akg_kernel_meta/{d['op']}.json").exists()]:
+        missing = [d["op"] for d in documents if not (self._folder / f"akg_kernel_meta/{d['op']}.json").exists()]
+        if missing and not may_fail:
             sys.exit(f"MindSpore's server did not build {missing[0]}")
         return seconds
 

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tests.support.manual import blocks, follow, machine
+from tests.support.manual import blocks, follow, machine, set_writable
 from tests.support.native import runnable
 from tests.support.running import ROOT
 from tests.support.vendor import cann_environment
@@ -38,6 +38,12 @@ def test_shipping_to_a_machine_with_kbuild(build_host, tmp_path, mindspore_pytho
     environment = with_script(folder, mindspore_python)
     shutil.copy(build_host / "kernels.zip", folder)
     follow(blocks("shipping.md", "console", "With kbuild there"), folder, environment)
+    set_writable(folder, False)
+    printed = follow(["$ kbuild run --fuse --cpu x86-64-v3 -- python train.py\n"], folder, environment)
+    assert (
+        printed[-1].startswith("kbuild: 0 built, 0 cached, 7 already in place, 0 failed") and "only" not in printed[-1]
+    )
+    set_writable(folder, True)
     shutil.rmtree(folder / "akg_kernel_meta")
     printed = follow(["$ kbuild run --fuse --cpu x86-64-v2 -- python train.py\n"], folder, environment)
     assert "nearest entry differs in cpu: native built it for x86-64-v3" in printed[-1]
@@ -47,21 +53,32 @@ def test_shipping_to_a_machine_without_kbuild(build_host, tmp_path, mindspore_py
     folder = tmp_path / "opt/app"
     environment = with_script(folder, mindspore_python, has_kbuild=False)
     kernels = shutil.copytree(build_host / "akg_kernel_meta", folder / "akg_kernel_meta")
-    before = {path.name: path.stat().st_mtime_ns for path in kernels.glob("*.[sj]*")}
     with open(folder / "train.py", "a") as script:
         script.write("print(*{line.split()[-1] for line in open('/proc/self/maps') if '/Fused_' in line}, sep='\\n')\n")
+    set_writable(folder, False)
     printed = follow(blocks("shipping.md", "console", "Without kbuild"), folder, environment)
     assert set(map(str, kernels.glob("*.so"))) <= set(printed) and not any("kbuild: " in line for line in printed)
-    assert {path.name: path.stat().st_mtime_ns for path in kernels.glob("*.[sj]*")} == before
 
-    max(kernels.glob("*.json"), key=os.path.getsize).unlink()
+    set_writable(folder, True)
+    stem = max(kernels.glob("*.info"), key=os.path.getsize).stem
+    for path in kernels.glob(f"{stem}.*"):
+        path.unlink()
+    set_writable(folder, False)
     printed = follow(blocks("shipping.md", "console", "Without kbuild"), folder, environment)
     assert any("their ops run unfused" in line for line in printed)
 
+    set_writable(folder, True)
     facts = kernels / ".kbuild/hook/frozen.json"
     facts.write_text(json.dumps(json.loads(facts.read_text()) | {"needs": ["avx9000"]}))
     with pytest.raises(AssertionError, match="this CPU lacks avx9000"):
         follow(blocks("shipping.md", "console", "Without kbuild"), folder, environment)
+
+
+def test_a_program_in_a_read_only_folder_runs_and_is_told_why_nothing_was_fused(tmp_path, mindspore_python):
+    environment = with_script(tmp_path / "work", mindspore_python)
+    set_writable(tmp_path / "work", False)
+    printed = follow(["$ kbuild run --fuse -- python train.py\nloss 2.32 -> 0.05\n"], tmp_path / "work", environment)
+    assert "the kernel folder is read-only" in printed[-1]
 
 
 def test_the_ascend_page(tmp_path, mindspore_python):

@@ -19,7 +19,9 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", metavar="PATH", help="a description, or a folder to search for *.info")
     parser.add_argument("--threads", type=int, default=1, metavar="N", help="for each kernel (default: 1)")
     parser.add_argument("--json", action="store_true", help="print the times as JSON")
-    add_settings(parser, "jobs", "backend", "timeout", "memory", "cache_dir", "no_cache", "log_level")
+    add_settings(
+        parser, "jobs", "backend", "cpu", "fast_math", "timeout", "memory", "cache_dir", "no_cache", "log_level"
+    )
 
 
 def run(arguments: Namespace) -> int:

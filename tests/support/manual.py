@@ -9,6 +9,8 @@ from pathlib import Path
 
 from tests.support.running import ROOT
 
+_NO_POWERS = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] * (os.getuid() == 0)  # so that read-only holds
+
 
 def blocks(page, language, heading=""):
     """The code blocks of a page, or of the section under this heading."""
@@ -32,10 +34,16 @@ def follow(transcripts, folder, environment):
     """Each line that a transcript shows must be printed, but for seconds and spacing. Gives all that was printed."""
     printed = []
     for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", "".join(transcripts), re.MULTILINE):
-        done = subprocess.run(command, shell=True, cwd=folder, env=environment, capture_output=True, text=True)
+        done = subprocess.run(
+            [*_NO_POWERS, "sh", "-c", command], cwd=folder, env=environment, capture_output=True, text=True
+        )
         lines = [" ".join(line.split()) for line in (done.stdout + done.stderr).splitlines()]
         assert done.returncode == 0, (command, lines)
         for line in (" ".join(line.split()) for line in shown.splitlines() if line != "..."):
             assert fnmatch.filter(lines, re.sub(r"in [\d.]+ s", "in * s", line)), (command, line, lines)
         printed += lines
     return printed
+
+
+def set_writable(folder, is_writable):
+    subprocess.run(["chmod", "-R", "u+w" if is_writable else "a-w", folder], check=True)

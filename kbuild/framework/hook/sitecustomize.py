@@ -17,7 +17,9 @@ def _start():  # type: ignore[no-untyped-def]
         return  # MindSpore is starting its build server, which is no part of the user's program
     sys.path[:] = [path for path in sys.path if path != _HERE]
     is_wanted = "_KBUILD_SESSION" in os.environ or os.path.exists(os.path.join(_HERE, "frozen.json"))
-    if sys.version_info >= (3, 9) and is_wanted:
+    if (
+        sys.version_info >= (3, 9) and is_wanted and "_kbuild" not in sys.modules
+    ):  # `kbuild run` wins over a frozen copy
         load_hook().install()  # type: ignore[no-untyped-call]
     this = sys.modules.pop(__name__)
     try:
