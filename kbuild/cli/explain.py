@@ -9,6 +9,7 @@ from kbuild.cli.options import add_dims, add_settings, dims_from, settings_from
 from kbuild.cli.tables import print_kernels, print_table, printable
 from kbuild.commands import listing
 from kbuild.commands.explain import Explanation, explain
+from kbuild.description.layers import layers_of
 from kbuild.engine.report import show_size
 from kbuild.engine.sources import kernel_folder
 from kbuild.errors import SettingsError
@@ -40,7 +41,7 @@ def run(arguments: Namespace) -> int:
     if arguments.json:
         candidates = [candidate._asdict() for candidate in found.candidates]
         state = {"folder": found.folder, "stale": found.stale, "last_built": found.last_built}
-        about = {"name": found.description.name, "backend": winner, "layer": found.description.layer}
+        about = {"name": found.description.name, "backend": winner, "layers": layers_of(found.description.document)}
         plan = {"graph": list(drawing.as_lines(found.description)), "stages": [x._asdict() for x in found.stages]}
         print(json.dumps({**about, **state, "candidates": candidates, **plan}))
     else:
@@ -53,8 +54,8 @@ def _show(found: Explanation) -> None:
     print(f"{description.name}, written for {description.process}")
     for line in drawing.as_lines(description):
         print(f"  {line}")
-    if description.layer:
-        print(f"from the layer {printable(description.layer)}")
+    for layer in layers_of(description.document):
+        print(f"from the layer {printable(layer)}")
     if found.stages:
         print()
         stages = ((n, x.schedule, show_size(x.bytes), f"{x.flops:,}", x.work) for n, x in enumerate(found.stages, 1))

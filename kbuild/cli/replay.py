@@ -19,6 +19,7 @@ from kbuild.framework.recording import Recording
 from kbuild.settings import Settings
 
 _MOST_OPS_SHOWN = 12
+_NOTHING = "nothing was checked, since no call of a kernel was recorded"
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -31,6 +32,8 @@ def run(arguments: Namespace) -> int:
     with Engine(settings._replace(verify=False)) as engine:
         fault = calls.fault_of(call, calls.built(call.description, engine))
     print(call.description.name, fault.text if fault else "agrees with the reference")
+    if fault and call.description.layer:
+        print(f"  layer: {printable(call.description.layer)}")
     return 1 if fault else 0
 
 
@@ -39,8 +42,9 @@ def report_check(recording: Recording, settings: Settings, setting_words: Sequen
     asker = origin.read(recording.kernels)
     checked = check_recording(recording, asker.applied_to(settings) if asker else settings)
     if not checked.culprit:
-        rest = f"; {checked.unchecked} more kernels could not be checked" * bool(checked.unchecked)
-        print(f"kbuild: check: {checked.calls} calls of {checked.kernels} kernels are right{rest}", file=sys.stderr)
+        found = f"{checked.calls} calls of {checked.kernels} kernels are right" if checked.calls else _NOTHING
+        rest = f"; {checked.unchecked} kernels were not called or could not be checked" * bool(checked.unchecked)
+        print(f"kbuild: check: {found}{rest}", file=sys.stderr)
         return True
     call, number, fault, shrunk = checked.culprit
     name, ops = call.description.name, len(shrunk.description.document["op_desc"])

@@ -24,6 +24,7 @@ from kbuild.store.outputs import check_replaceable
 _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 _FROM_KERNEL = 0x80  # a signal's si_code
 _PR_SET_PDEATHSIG = 1
+_WHERE_LISTED = "`kbuild explain` lists the kernels of a folder, and the layers of a kernel's .info"
 _CHECKED_CALLS, _MOST_CHECKED_CALLS = 2, 1000
 
 
@@ -112,7 +113,7 @@ def _run_session(
         is_right = report_check(recording, settings, setting_words(arguments))
         code = code or int(not is_right)
     for glob in (glob for glob in settings.unfused if glob not in session.tally.events()["matched"]):
-        log.warning(f"unfused has {glob!r}, which matches no kernel or layer; `kbuild explain FOLDER` lists them")
+        log.warning(f"unfused has {glob!r}, which matches no kernel or layer; {_WHERE_LISTED}")
     print(session.tally.summary(), file=sys.stderr, flush=True)
     return code
 

@@ -69,9 +69,10 @@ def _judge_kept() -> Fault | None:
         return Fault("differs", str(error))
     if fault := next((x.fault for x in findings_of(graph, inputs, results, tolerance_of(facts)) if x.fault), None):
         return Fault("differs", f"differs from the reference: {fault}")
-    made = next((name for name, _, x in named(graph, results) if np.isnan(x).any()), None)
-    if made and all(np.isfinite(x).all() for x in inputs):
-        return Fault("NaN", f"makes a NaN in {made} from finite inputs, as its ops do in the reference")
+    for name, _, x in named(graph, results) if all(np.isfinite(x).all() for x in inputs) else ():
+        if (is_nan := np.isnan(x)).any():
+            first = list(map(int, np.unravel_index(is_nan.argmax(), x.shape)))
+            return Fault("NaN", f"makes a NaN at {first} of {name} from finite inputs, as its ops do in the reference")
     return None
 
 
@@ -87,7 +88,7 @@ def built(description: Description, engine: Engine) -> dict[str, bytes]:
 def save(call: Call, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / _DESCRIPTION).write_text(json.dumps(call.description.document))
-    np.savez(folder / _INPUTS, *(np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in call.inputs))
+    np.savez(folder / _INPUTS, *call.inputs)
     (folder / _ABOUT).write_text(json.dumps({"version": _VERSION}))
 
 
@@ -102,6 +103,9 @@ def load(folder: Path) -> Call:
         if description.graph is None or description.dynamic:
             raise ValueError("its description has no reference")
         with np.load(folder / _INPUTS) as stored:
-            return Call(description, as_inputs(description, [stored[f"arr_{n}"] for n in range(len(stored))]))
+            return Call(
+                description,
+                as_inputs(description, [stored[f"arr_{n}"].ravel().view(np.uint8) for n in range(len(stored))]),
+            )
     except (OSError, ValueError, LookupError, TypeError, EOFError, DescriptionError, zipfile.BadZipFile) as error:
         raise KbuildError(f"{folder} is not a call that `kbuild run --check` saved: {error}") from None

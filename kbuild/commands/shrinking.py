@@ -23,13 +23,11 @@ def shrink(call: Call, shows_fault: Callable[[Call], bool]) -> Call:
     ops = [document["op_desc"][op.position] for op in ordered]
     values, trials, length = _values(call, ops), 0, len(ops)
     while len(ops) > 1 and trials < _MOST_TRIALS:
-        length, start, before = max(1, min(length, len(ops)) // 2), 0, len(ops)
-        while start < len(ops) > length and trials < _MOST_TRIALS:
-            rest, trials = ops[:start] + ops[start + length :], trials + 1
-            if (smaller := _part(document, rest, values)) and shows_fault(smaller):
+        length, before = max(1, min(length, len(ops)) // 2), len(ops)
+        for stop in range(before, 0, -length):  # from the end, since an op may go only once its readers have
+            rest, trials = ops[: max(0, stop - length)] + ops[stop:], trials + 1
+            if rest and trials <= _MOST_TRIALS and (smaller := _part(document, rest, values)) and shows_fault(smaller):
                 call, ops = smaller, rest
-            else:
-                start += length
         if length == 1 and len(ops) == before:
             break
     return call

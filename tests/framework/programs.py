@@ -52,7 +52,10 @@ def late_nan():
 
 
 def _logarithm(x):
-    return ops.log(x * 2 + 0.5) * x + 1
+    y = ops.log(x * 2 + 0.5)
+    for _ in range(15):  # each passes the NaN on
+        y = ops.tanh(y) * x
+    return y
 
 
 def eager_with_jit():
