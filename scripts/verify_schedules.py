@@ -1,6 +1,7 @@
 """Verifies every description in a folder, for this host, under the default schedules and under each one that fits."""
 
 import argparse
+import functools
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
@@ -15,12 +16,12 @@ from kbuild.verify import BY_THE_GRAPH, MEMORY_LIMIT, run, sample_inputs
 from kbuild.verify.trials import findings_of, memory_needed
 
 
-def outcomes(path):
+def outcomes(path, memory):
     description = parse(path.read_bytes())
     name, graph = description.name, description.graph
     if description.dynamic or graph is None:
         return ["not static"]
-    if memory_needed(graph) > MEMORY_LIMIT:
+    if memory_needed(graph) > memory:
         return ["too large"]
     libraries = {}
     for schedule in (None, *NAMES):
@@ -40,9 +41,14 @@ def outcomes(path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
+    parser.add_argument("--memory", type=int, default=MEMORY_LIMIT >> 20, help="for verifying one kernel, in MiB")
+    arguments = parser.parse_args()
     with ProcessPoolExecutor(2) as pool:
-        paths = sorted(parser.parse_args().corpus.rglob("*.info"))
-        counts = Counter(outcome for found in pool.map(outcomes, paths) for outcome in found)
+        paths, work = (
+            sorted(arguments.corpus.rglob("*.info")),
+            functools.partial(outcomes, memory=arguments.memory << 20),
+        )
+        counts = Counter(outcome for found in pool.map(work, paths, chunksize=8) for outcome in found)
     for outcome, count in counts.most_common():
         print(f"{count:6} {outcome}")
     sys.exit("wrong" in counts)

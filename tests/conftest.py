@@ -20,6 +20,26 @@ MINDSPORE_VARIABLES = {"2.7.1": "KBUILD_TEST_MINDSPORE", "2.10.0": "KBUILD_TEST_
 MINDSPORE_PYTHONS = {version: os.environ.get(variable) for version, variable in MINDSPORE_VARIABLES.items()}
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run the slow cases that repeat another's ground")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "thorough(part): cases with this in their parameters run only under --thorough")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_left_out(item):
+        return any(mark.args[0] in item.name.partition("[")[2] for mark in item.iter_markers("thorough"))
+
+    items[:] = [item for item in items if config.getoption("--thorough") or not is_left_out(item)]
+
+
+@pytest.fixture
+def is_thorough(request):
+    return request.config.getoption("--thorough")
+
+
 @pytest.fixture(autouse=True)
 def own_settings(tmp_path_factory, monkeypatch):
     """No test reads the user's settings or writes to the user's cache."""

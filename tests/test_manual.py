@@ -65,7 +65,7 @@ def test_shipping_to_a_machine_without_kbuild(build_host, tmp_path, mindspore_py
         path.unlink()
     set_writable(folder, False)
     printed = follow(blocks("shipping.md", "console", "Without kbuild"), folder, environment)
-    assert any("their ops run unfused" in line for line in printed)
+    assert any("will be split" in line for line in printed)
 
     set_writable(folder, True)
     facts = kernels / ".kbuild/hook/frozen.json"

@@ -163,12 +163,12 @@ def test_trace_has_every_phase_of_every_job(project):
 
 def test_check_says_who_takes_each_description(project):
     project.describe("plain")
-    project.describe("gpu", process="cuda")
+    project.describe("npu", process="aicore")
     (project.src / "cut.info").write_text("{")
     kernels = project.kernels("check", "src", "--backend=native")
-    assert statuses(kernels) == {"cut": "failed", "gpu": "failed", "plain": "ok"}
-    assert kernels["plain"]["backends"] == ["native"] and "--target cpu" in kernels["gpu"]["refusals"]["native"]
-    done = project.run("check", "src/gpu.info", "--target", "cpu")
+    assert statuses(kernels) == {"cut": "failed", "npu": "failed", "plain": "ok"}
+    assert kernels["plain"]["backends"] == ["native"] and "--target cpu" in kernels["npu"]["refusals"]["native"]
+    done = project.run("check", "src/npu.info", "--target", "cpu")
     assert done.returncode == 0 and "ok, for native" in done.stdout
     assert not project.cache.exists()
 

@@ -25,12 +25,12 @@ def test_a_subtly_wrong_kernel_is_named_and_leaving_it_unfused_restores_the_loss
     assert project.run(*shrunk, "--backend=native").stdout == f"{name} agrees with the reference\n"
 
     run(project, "--fuse", *train)  # the wrong kernel is now in place
-    for glob in (name, "*-Tanh"):
-        (fused,), _, err = run(project, "--fuse", f"--unfused={glob}", "--unfused=no-such-layer", *train)
-        assert fused["losses"] == pytest.approx(unfused["losses"], rel=3e-6)
-        assert "1 left unfused" in err and re.findall(r"unfused has '(.*)', which", err) == ["no-such-layer"]
+    (fused,), _, err = run(project, "--fuse", *(f"--unfused={x}" for x in (name, "*-Tanh", "no-such-layer")), *train)
+    assert fused["losses"] == pytest.approx(unfused["losses"], rel=3e-6)
+    assert "1 left unfused" in err and re.findall(r"unfused has '(.*)', which", err) == ["no-such-layer"]
 
 
+@pytest.mark.thorough("2.7.1")
 def test_a_nan_is_traced_to_its_op(project, any_mindspore_python):
     done = project.run("run", "--fuse", "--check-calls=3", "--", any_mindspore_python, PROGRAMS, "small", "late_nan")
     assert done.returncode == 1 and "call 3 of" in done.stderr and "makes a NaN" in done.stderr, done.stderr

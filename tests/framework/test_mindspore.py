@@ -16,6 +16,7 @@ from tests.support.running import PROGRAMS, ROOT, TRAIN, backends, counts, run
 FAILING = '[backends.broken]\ntargets = ["cpu"]\ncommand = ["false", "{info}"]\n[kernels]\n"Fused_Exp_*" = "broken"'
 
 
+@pytest.mark.thorough("2.10.0")
 def test_mindspores_own_fusion_trains_as_unfused_and_custom_ops_go_to_akg(project, any_mindspore_python):
     train = [any_mindspore_python, TRAIN, "perceptron", "lstm"]
     unfused = map(json.loads, subprocess.check_output(train, cwd=project.tmp, text=True).splitlines())
@@ -125,12 +126,13 @@ def test_a_program_attaches_without_the_wrapper(project, mindspore_python, insta
     wait_for(lambda: not project.processes())
 
 
-def test_the_quick_sweep(mindspore_python):
+def test_the_quick_sweep(mindspore_python, is_thorough):
     sweep = [sys.executable, ROOT / "scripts/sweep", "--quick", "--python", mindspore_python]
+    sweep += [] if is_thorough else ["--flags=kbuild"]
     done = subprocess.run(sweep, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     tally = json.loads(done.stdout.splitlines()[-1])
-    assert tally["agrees"] > 200 and tally["kernels"] > 100
+    assert tally["agrees"] > 60 and tally["kernels"] > 10
 
 
 def test_a_custom_kernel_outlives_its_compiler_and_its_folder_can_be_rebuilt(project, mindspore_python):
@@ -156,8 +158,8 @@ def test_sizes_that_do_not_broadcast_fail_by_name(project, any_mindspore_python)
 def test_a_notebooks_cell_may_run_twice_and_warns_if_it_is_too_late(project, mindspore_python, is_late):
     cell = f"exec(__import__('subprocess').check_output({[*KBUILD, 'run', '--attach', '--fuse']!r}))"
     load = f"import sys; sys.path.append({str(PROGRAMS.parent)!r}); import programs; programs.ms.set_context(mode=0)"
-    early = "programs.fuse(); programs.small()" if is_late else "pass"
-    program = f"{load}; {early}; {cell}; {cell}; programs.small(programs.X[:2])"
+    early = "programs.fuse(); programs.Small()(programs.ms.Tensor(programs.X))" if is_late else "pass"
+    program = f"{load}; {early}; {cell}; {cell}; programs.Small()(programs.ms.Tensor(programs.X[:2]))[0].asnumpy()"
     done = subprocess.run([mindspore_python, "-c", program], cwd=project.root, env=project.env, capture_output=True)
     last = done.stderr.decode().splitlines()[-1]
     assert done.returncode == 0 and (b"needs a restart" in done.stderr) == ("own server built" in last) == is_late

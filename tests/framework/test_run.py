@@ -96,7 +96,7 @@ def test_doctor_says_what_each_backend_lacks(project):
     done = project.run("doctor", "--json")
     trials = {(trial["backend"], trial["target"]): trial for trial in json.loads(done.stdout)["backends"]}
     assert done.returncode == 0
-    assert [key for key, trial in trials.items() if trial["works"]] == [("native", "cpu")]
+    assert [key for key, trial in trials.items() if trial["works"]] == [("native", "cpu"), ("native", "cuda")]
     assert "verified" in trials["native", "cpu"]["detail"]
     assert "KBUILD_AKG_PYTHON" in trials["akg", "cpu"]["detail"]
     assert "no-such-compiler" in trials["mine", "aicore"]["detail"]

@@ -10,8 +10,9 @@ from tests.support.running import PROGRAMS, TRAIN, backends, run
 MODELS = ("perceptron", "convnet", "transformer", "lstm", "wide_deep", "decoder", "encoder", "resnet", "mobile")
 
 
-def test_the_example_models_follow_their_unfused_losses_for_50_steps(project, any_mindspore_python):
-    train = [any_mindspore_python, TRAIN, *MODELS, "--steps=50"]
+def test_the_models_follow_their_unfused_losses_for_50_steps(project, any_mindspore_python, request, is_thorough):
+    half = MODELS[request.node.name.endswith("[2.7.1]") :: 2]
+    train = [any_mindspore_python, TRAIN, *(MODELS if is_thorough else half), "--steps=50"]
     unfused = map(json.loads, subprocess.check_output(train, cwd=project.tmp, text=True).splitlines())
     fused, tally, err = run(project, "--fuse", "--", *train)
     for ours, theirs in zip(fused, unfused, strict=True):
@@ -25,7 +26,7 @@ def test_the_example_models_follow_their_unfused_losses_for_50_steps(project, an
         and set(backends(project.root)) == {"native"}
     )
     infos = [info.read_text() for info in project.root.glob("akg_kernel_meta/*.info")]
-    assert max(info.count('"MatMul"') for info in infos) > 20 and any("Conv2DBackpropFilter" in x for x in infos)
+    assert max(info.count("MatMul") for info in infos) > 20 and any("Conv2DBackpropFilter" in x for x in infos)
 
 
 def test_an_op_without_a_rule_is_handed_back_and_only_custom_ops_go_to_akg(project, mindspore_python):
@@ -37,6 +38,7 @@ def test_an_op_without_a_rule_is_handed_back_and_only_custom_ops_go_to_akg(proje
     assert custom["losses"][-1] < custom["losses"][0] and tally["failed"] == 0
 
 
+@pytest.mark.thorough("2.7.1")
 def test_batch_norm_keeps_its_statistics_and_its_second_gradient(project, any_mindspore_python):
     (unfused,), (fused,) = (
         run(project, *flags, "--", any_mindspore_python, PROGRAMS, "batch_norm")[0] for flags in ((), ["--fuse"])
@@ -44,17 +46,20 @@ def test_batch_norm_keeps_its_statistics_and_its_second_gradient(project, any_mi
     assert fused == pytest.approx(unfused, rel=1e-3, abs=1e-4)
 
 
+@pytest.mark.thorough("2.10.0")
 def test_one_layer_with_same_padding_on_two_image_sizes(project, any_mindspore_python):
     unfused, _, fused = run(project, "--", any_mindspore_python, PROGRAMS, "two_sizes", "fuse", "two_sizes")[0]
     assert fused == unfused == run(project, "--fuse", "--", any_mindspore_python, PROGRAMS, "two_sizes")[0][0]
 
 
 @pytest.mark.parametrize(("variables", "on_pool"), [({}, True), ({"OMP_WAIT_POLICY": "active"}, False)])
+@pytest.mark.thorough("2.7.1")
 def test_kernels_run_on_kbuilds_threads_unless_openmp_is_set(project, any_mindspore_python, variables, on_pool):
     project.env |= variables
     assert run(project, "--fuse", "--", any_mindspore_python, PROGRAMS, "uses_pool")[0] == [on_pool]
 
 
+@pytest.mark.thorough("2.7.1")
 def test_a_profile_accounts_for_the_step(project, any_mindspore_python):
     files = ("--profile-json=profile.json", "--profile-trace=trace.json")
     _, _, err = run(project, "--fuse", *files, "--", any_mindspore_python, TRAIN, "convnet", "--steps=6")

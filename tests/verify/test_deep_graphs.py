@@ -80,7 +80,8 @@ def difference(graph, other):
     return max(np.abs(a - b).max() / np.sqrt(np.mean(np.square(a, dtype=float))) for a, b in zip(*results))
 
 
-@pytest.mark.parametrize("first", (0, 12))
+@pytest.mark.thorough("seeds")
+@pytest.mark.parametrize("first", [0, *(pytest.param(first, id=f"seeds from {first}") for first in (12, 24, 36))])
 def test_no_mutant_is_verified(first):
     verdicts = Counter()
     for seed in range(first, first + 12):

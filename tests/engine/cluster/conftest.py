@@ -13,7 +13,7 @@ target.host_fingerprint = lambda: "an old CPU"
 """
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def start_dask(extra, tmp_path_factory):
     """The workers have their own folders, settings and CPU, as if on other machines."""
 
@@ -29,7 +29,7 @@ def start_dask(extra, tmp_path_factory):
     return start
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def dask(start_dask):
     """Two workers of two slots. One is a daemonic process under a nanny, and the other has a compiler's variable."""
     with start_dask() as cluster:
