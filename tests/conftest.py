@@ -21,16 +21,18 @@ MINDSPORE_PYTHONS = {version: os.environ.get(variable) for version, variable in 
 
 
 def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="also run the slow cases that repeat another's ground")
+    parser.addoption("--thorough", action="store_true", help="also run the slowest tests and cases")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "thorough(part): cases with this in their parameters run only under --thorough")
+    config.addinivalue_line(
+        "markers", "thorough(part): only under --thorough; with `part`, just the cases that name it"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
     def is_left_out(item):
-        return any(mark.args[0] in item.name.partition("[")[2] for mark in item.iter_markers("thorough"))
+        return any("".join(mark.args) in item.name.partition("[")[2] for mark in item.iter_markers("thorough"))
 
     items[:] = [item for item in items if config.getoption("--thorough") or not is_left_out(item)]
 

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from tests.support.building import description
 
 
@@ -21,6 +23,7 @@ def test_the_table_shows_a_name_as_text(project):
     assert "[bold]:smile:" in done.stdout and "native/floor" in done.stdout
 
 
+@pytest.mark.thorough
 def test_a_peer_is_timed_beside_it(project, mindspore_python):
     project.describe("sum")
     project.env["KBUILD_AKG_PYTHON"] = mindspore_python

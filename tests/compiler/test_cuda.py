@@ -110,6 +110,7 @@ def test_each_schedule(name):
 
 
 @pytest.mark.parametrize(("first", "most_elements"), [(0, 2000), (1000, 200_000)])
+@pytest.mark.thorough("200000")
 def test_random_graphs(first, most_elements):
     verdicts = Counter()
     for seed in range(first, first + 40):

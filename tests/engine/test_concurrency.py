@@ -6,9 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.building import statuses, wait_for
 
 
+@pytest.mark.thorough
 def test_sigkill_at_a_hundred_moments(project):
     tests = Path(__file__).parents[1]
     env = project.env | {"PYTHONPATH": os.pathsep.join([project.env["PYTHONPATH"], str(tests.parent)])}

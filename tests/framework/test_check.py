@@ -37,6 +37,7 @@ def test_a_nan_is_traced_to_its_op(project, any_mindspore_python):
     assert re.search(r"1 of its \d+ ops show it:\n.*\n.* = Log\(", done.stderr)
 
 
+@pytest.mark.thorough
 def test_right_kernels_pass(project, mindspore_python):
     _, _, err = run(project, "--fuse", "--check", "--", mindspore_python, PROGRAMS, "small", "late_nan")
     assert "check: 4 calls of 3 kernels are right" in err

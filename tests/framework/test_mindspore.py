@@ -16,7 +16,7 @@ from tests.support.running import PROGRAMS, ROOT, TRAIN, backends, counts, run
 FAILING = '[backends.broken]\ntargets = ["cpu"]\ncommand = ["false", "{info}"]\n[kernels]\n"Fused_Exp_*" = "broken"'
 
 
-@pytest.mark.thorough("2.10.0")
+@pytest.mark.thorough
 def test_mindspores_own_fusion_trains_as_unfused_and_custom_ops_go_to_akg(project, any_mindspore_python):
     train = [any_mindspore_python, TRAIN, "perceptron", "lstm"]
     unfused = map(json.loads, subprocess.check_output(train, cwd=project.tmp, text=True).splitlines())
@@ -61,6 +61,7 @@ def test_one_parameter_as_two_inputs(project, mindspore_python):
     assert fused == pytest.approx(unfused, rel=1e-4, abs=1e-5)
 
 
+@pytest.mark.thorough("2.7.1")
 def test_one_build_serves_every_batch_size_and_static_kernels_serve_v2(project, any_mindspore_python):
     command = ("--", any_mindspore_python, PROGRAMS, "batches", "v2", "dynamic_batches", "sizes_worked_out")
     (unfused, _, fused, _), tally, err = run(project, *command)
@@ -73,6 +74,7 @@ def test_one_build_serves_every_batch_size_and_static_kernels_serve_v2(project, 
     assert len(dynamic) > 5 and any("ReduceSum" in name for name in dynamic)
 
 
+@pytest.mark.thorough
 def test_four_ranks_in_one_folder_train_though_a_kernel_fails(project, mindspore_python):
     project.configure(FAILING)
     project.env["PATH"] = f"{Path(mindspore_python).parent}{os.pathsep}{project.env['PATH']}"
@@ -93,6 +95,7 @@ def test_four_ranks_in_one_folder_train_though_a_kernel_fails(project, mindspore
     assert "FAILED Fused_Exp_" in "".join(log.read_text() for log in project.root.glob("worker_*.log"))
 
 
+@pytest.mark.thorough
 def test_a_rank_that_outlives_kbuild_run_is_still_served(project, mindspore_python):
     (project.src / "akg_kernel_meta").mkdir()
     cut = project.src / "akg_kernel_meta/Fused_Add_12345678901234.json"
@@ -135,6 +138,7 @@ def test_the_quick_sweep(mindspore_python, is_thorough):
     assert tally["agrees"] > 60 and tally["kernels"] > 10
 
 
+@pytest.mark.thorough
 def test_a_custom_kernel_outlives_its_compiler_and_its_folder_can_be_rebuilt(project, mindspore_python):
     command = ("--", mindspore_python, TRAIN, "custom")
     (first,), _, _ = run(project, *command)
@@ -155,6 +159,7 @@ def test_sizes_that_do_not_broadcast_fail_by_name(project, any_mindspore_python)
 
 
 @pytest.mark.parametrize("is_late", [False, True])
+@pytest.mark.thorough("True")
 def test_a_notebooks_cell_may_run_twice_and_warns_if_it_is_too_late(project, mindspore_python, is_late):
     cell = f"exec(__import__('subprocess').check_output({[*KBUILD, 'run', '--attach', '--fuse']!r}))"
     load = f"import sys; sys.path.append({str(PROGRAMS.parent)!r}); import programs; programs.ms.set_context(mode=0)"

@@ -11,8 +11,8 @@ MODELS = ("perceptron", "convnet", "transformer", "lstm", "wide_deep", "decoder"
 
 
 def test_the_models_follow_their_unfused_losses_for_50_steps(project, any_mindspore_python, request, is_thorough):
-    half = MODELS[request.node.name.endswith("[2.7.1]") :: 2]
-    train = [any_mindspore_python, TRAIN, *(MODELS if is_thorough else half), "--steps=50"]
+    some = ("convnet", "decoder") if request.node.name.endswith("[2.7.1]") else ("convnet", "encoder", "lstm")
+    train = [any_mindspore_python, TRAIN, *(MODELS if is_thorough else some), "--steps=50"]
     unfused = map(json.loads, subprocess.check_output(train, cwd=project.tmp, text=True).splitlines())
     fused, tally, err = run(project, "--fuse", "--", *train)
     for ours, theirs in zip(fused, unfused, strict=True):

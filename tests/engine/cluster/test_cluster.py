@@ -169,6 +169,7 @@ def test_the_ready_configuration(project, dask, bucket):
     assert b"x86-64-v3" in project.published()["k.json"]
 
 
+@pytest.mark.thorough
 def test_mindspore_runs_on_kernels_from_the_cluster_and_then_from_the_store(project, dask, bucket, mindspore_python):
     def train(place):
         (project.root / place).mkdir()
@@ -186,6 +187,7 @@ def test_mindspore_runs_on_kernels_from_the_cluster_and_then_from_the_store(proj
     assert train("second") == (losses, {"built": "0", "cached": counts["built"], "failed": "0"})
 
 
+@pytest.mark.thorough
 def test_losing_a_foreman_then_a_worker_then_all_workers_then_the_scheduler(project, start_dask):
     def start(gate, *flags):
         for number in range(12):
