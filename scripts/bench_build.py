@@ -17,11 +17,20 @@ from mindspore_server import Server
 JOBS = 2
 
 
-def cold_build(sample, folder):
+def cold_build(sample, folder, flags):
     started = time.perf_counter()
     command = [*KBUILD, "build", sample, f"-j{JOBS}", "-o", folder / "kernel_meta", "--cache-dir", folder / "cache"]
-    subprocess.run(command, check=True, capture_output=True)
+    subprocess.run([*command, *flags], check=True, capture_output=True)
     return time.perf_counter() - started
+
+
+def report(theirs, scratch, *flags, remark=""):
+    """Times kbuild on `scratch/sample`, and prints that beside the server's seconds."""
+    runs = [cold_build(scratch / "sample", scratch / str(run), flags) for run in range(7)]
+    ours = statistics.median(runs)
+    print(f"MindSpore's server  {theirs:6.2f} s{remark}")
+    print(f"kbuild              {ours:6.2f} s (the median of {len(runs)}; {min(runs):.2f} to {max(runs):.2f})")
+    print(f"ratio               {theirs / ours:6.1f}")
 
 
 def main():
@@ -34,11 +43,7 @@ def main():
         with Server(arguments.mindspore, scratch, JOBS) as server:
             server.build([documents[0] | {"op": "Fused_warm_up"}])
             theirs = server.build(documents)
-        runs = [cold_build(scratch / "sample", scratch / str(run)) for run in range(7)]
-    ours = statistics.median(runs)
-    print(f"MindSpore's server  {theirs:6.2f} s")
-    print(f"kbuild              {ours:6.2f} s (the median of {len(runs)}; {min(runs):.2f} to {max(runs):.2f})")
-    print(f"ratio               {theirs / ours:6.1f}")
+        report(theirs, scratch)
 
 
 if __name__ == "__main__":

@@ -7,13 +7,11 @@ cache. Both get the same descriptions: a seeded sample of those that `native` bu
 import json
 import os
 import random
-import statistics
-import subprocess
 import tempfile
-import time
 from pathlib import Path
 
-from corpus_sample import KBUILD, sample_arguments
+from bench_build import JOBS, report
+from corpus_sample import sample_arguments
 from mindspore_server import Server
 
 import kbuild.backends.vendor
@@ -21,7 +19,7 @@ from kbuild.backends.base import Job
 from kbuild.backends.native import NativeBackend
 from kbuild.description import parse
 
-JOBS, CAPABILITY = 2, "8.0"
+CAPABILITY = "8.0"
 
 
 def sample(arguments):
@@ -35,22 +33,6 @@ def sample(arguments):
         if len(found) == arguments.count:
             break
     return list(found.values())
-
-
-def cold_build(folder, run):
-    command = [
-        *KBUILD,
-        "build",
-        "sample",
-        "--backend=native",
-        f"-j{JOBS}",
-        "-o",
-        f"out{run}",
-        f"--cache-dir=cache{run}",
-    ]
-    started = time.perf_counter()
-    subprocess.run(command, cwd=folder, check=True, capture_output=True)
-    return time.perf_counter() - started
 
 
 def main():
@@ -69,11 +51,7 @@ def main():
             server.build([documents[0] | {"op": "Fused_warm_up"}])
             theirs = server.build(documents, may_fail=True)
         built = len(list(Path(folder).glob("akg_kernel_meta/*.ptx"))) - 1
-        runs = [cold_build(folder, run) for run in range(7)]
-    ours = statistics.median(runs)
-    print(f"MindSpore's server  {theirs:6.2f} s; it built {built} of {len(documents)}")
-    print(f"kbuild              {ours:6.2f} s (the median of {len(runs)}; {min(runs):.2f} to {max(runs):.2f})")
-    print(f"ratio               {theirs / ours:6.1f}")
+        report(theirs, Path(folder), "--backend=native", remark=f"; it built {built} of {len(documents)}")
 
 
 if __name__ == "__main__":
