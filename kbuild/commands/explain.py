@@ -1,5 +1,6 @@
 """Gathers what is known of one kernel, and changes nothing in its folder."""
 
+import contextlib
 import json
 import os
 import tempfile
@@ -43,7 +44,9 @@ def explain(path: str, output: str | None, settings: Settings, dims: Mapping[str
     dims = dims or json.loads(recipe.get("dims") or "{}")
     request = Request([text], output, json.loads(recipe.get("attrs", "{}")), dims)
     story = story_of(record)
-    candidates: Sequence[Candidate] = [Candidate(*fields) for fields in story.candidates]
+    candidates: Sequence[Candidate] = ()
+    with contextlib.suppress(TypeError):  # a damaged record only costs a trial build
+        candidates = [Candidate(*fields) for fields in story.candidates]
     target = "cpu" if recipe.get("retarget") else "cuda" if "moved_to_gpu" in recipe else settings.target
     with Engine(settings._replace(target=target)) as engine:
         (kernel,) = engine.build(request._replace(dry_run=True)).kernels
