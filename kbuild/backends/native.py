@@ -103,14 +103,10 @@ class NativeBackend:
             return f"target_info.arch: {arch[:40]!r} is not one of {', '.join(target.BASELINES)}"
         if arch == self._own_target.arch == "x86_64" and "sse4.1" not in self._own_target.features:
             return "this CPU lacks SSE4.1, and the least that kbuild builds for is x86-64-v2"
-        if job.description.dynamic:
-            from kbuild.compiler.dynamic import obstacle
-
-            return obstacle(job.description.graph)
         return None
 
     def compile(self, job: Job) -> Product:
-        from kbuild.compiler.pipeline import compile_dynamic, compile_graph
+        from kbuild.compiler.pipeline import compile_for_any_sizes, compile_graph
 
         name, graph = job.description.name, job.description.graph
         if (cause := self.refusal(job)) or graph is None:
@@ -120,16 +116,18 @@ class NativeBackend:
 
             return Product(files_of(job.description, self._gpu_source(job), self._gpu_for(job), job.dump))
         if job.description.dynamic:
-            return Product(compile_dynamic(name, graph, self._target_for(job), job.dump))
+            return Product(compile_for_any_sizes(job.description, self._target_for(job), self._pin_for(name), job.dump))
         return Product(compile_graph(name, graph, self._target_for(job), self._pin_for(name), job.dump))
 
     def stages(self, job: Job) -> "list[StageSummary]":
-        """Of the static CPU kernel that `compile` would give."""
+        """Of the CPU kernel that `compile` would give; with unknown sizes, of its usual calls."""
         from kbuild.compiler.summary import summarise
+        from kbuild.description.usual_sizes import cases_of
 
         graph = job.description.graph
-        if graph is None or job.description.dynamic or job.process != "cpu":
+        if graph is None or job.process != "cpu":
             return []
+        graph = cases_of(job.description)[0].graph if job.description.dynamic else graph
         return summarise(graph, self._target_for(job), self._pin_for(job.description.name))
 
     def _capability_for(self, job: Job) -> str:

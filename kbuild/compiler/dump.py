@@ -6,8 +6,9 @@ from kbuild.compiler.ir import nodes
 from kbuild.compiler.ir.layout import Access
 from kbuild.compiler.ir.nest import Nest
 from kbuild.compiler.ir.nodes import Buffer, Contraction
-from kbuild.compiler.ir.stages import Loops, Routine, Stage, Tiled, body_of, nests_of
+from kbuild.compiler.ir.stages import Loops, Routine, Stage, Tiled, body_of, nests_of, points_of
 from kbuild.description import Graph, Tensor
+from kbuild.description.sizes import hint
 
 
 def describe_graph(graph: Graph) -> str:
@@ -60,16 +61,10 @@ def describe_stages(levels: list[list[Stage]]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _points(part: Loops) -> int:
-    if isinstance(part, Nest):
-        return part.size
-    return part.result.size * (part.detail.a_depth.size if isinstance(part.detail, Contraction) else 1)
-
-
 def _routine_label(routine: Routine) -> str:
     if not isinstance(shape := routine.detail, Contraction):
         return f"{type(shape).__name__.lower()} into {routine.result.size}"
-    batches = f"{shape.a_batches.size} of " * (shape.a_batches.size > 1)
+    batches = f"{shape.a_batches.size} of " * (shape.a_batches.size != 1)
     return f"product {batches}{shape.a_rows.size}x{shape.a_depth.size}x{shape.columns}"
 
 
@@ -78,7 +73,7 @@ def label_of(stages: Sequence[Stage]) -> str:
     parts = [part for stage in stages for part in body_of(stage)]
     if not parts:
         return "nothing"
-    part, more = max(parts, key=_points), f", and {len(parts) - 1} more" if len(parts) > 1 else ""
+    part, more = max(parts, key=lambda x: hint(points_of(x))), f", and {len(parts) - 1} more" if len(parts) > 1 else ""
     if isinstance(stages[0], Tiled):
         more += f" in {stages[0].tiles} tiles"
     names = [store.reduction for nest in nests_of(part) for store in nest.reductions]

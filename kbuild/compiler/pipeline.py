@@ -4,19 +4,21 @@ import hashlib
 import json
 from collections.abc import Callable
 
-from kbuild.compiler.cpu import elf
+from kbuild.compiler.cpu import elf, sized_entry
 from kbuild.compiler.cpu.costs import cost_model
 from kbuild.compiler.cpu.emit_module import write_program
 from kbuild.compiler.cpu.entry_points import static_image
-from kbuild.compiler.cpu.link import link
 from kbuild.compiler.dump import describe_graph, describe_stages, label_of
+from kbuild.compiler.ir.stages import Stage
 from kbuild.compiler.llvm import codegen
+from kbuild.compiler.llvm.builder import Code
 from kbuild.compiler.llvm.target import Target
 from kbuild.compiler.passes.lower import lower
 from kbuild.compiler.passes.rewrite import rewrite
 from kbuild.compiler.passes.staging import Staging, plan_stages
-from kbuild.description import Graph
+from kbuild.description import Description, Graph
 from kbuild.description.signature import signature_of
+from kbuild.description.usual_sizes import cases_of
 
 Dump = Callable[[str, bytes], None]
 
@@ -26,12 +28,12 @@ def compile_graph(
 ) -> dict[str, bytes]:
     """The `.o`, `.so` and `.json`. `schedule` is used for every stage that it fits."""
     levels = stages_of(graph, target).levels
-    program = write_program(levels, target, schedule)
+    code = Code(target)
+    program, ir = write_program(code, levels, schedule), code.text()
     if dump:
-        _dump_stages(dump, graph, program.ir, target)
-        dump("2-stages.txt", describe_stages(levels).encode())
+        _dump(dump, [(graph, levels)], ir, target)
     labels = [label_of(step.stages) for step in program.steps]
-    image = static_image(name, program, target)
+    image = static_image(name, ir, program, target)
     # MindSpore's loader would act on a key named "workspace".
     workspace = {"shared": program.shared_bytes, "perThread": program.private_bytes}
     facts = {"blockDim": program.block_dim, "schedules": program.schedules, "stages": labels}
@@ -42,19 +44,29 @@ def stages_of(graph: Graph, target: Target) -> Staging:
     return plan_stages(lower(rewrite(graph, target.fast_math)), cost_model(target))
 
 
-def compile_dynamic(name: str, graph: Graph, target: Target, dump: Dump | None = None) -> dict[str, bytes]:
-    from kbuild.compiler.dynamic import ENTRY, write_dynamic
-
-    ir = write_dynamic(name, graph, target)
+def compile_for_any_sizes(
+    description: Description, target: Target, schedule: str | None = None, dump: Dump | None = None
+) -> dict[str, bytes]:
+    """As `compile_graph`. The kernel has a program for its usual calls, and one for the others if they need it."""
+    name, graph = description.name, description.graph
+    assert graph
+    code, cases, dumped = sized_entry.code_for(graph, target), [], []
+    for number, (version, conditions) in enumerate(cases_of(description)):
+        levels = stages_of(version, target).levels
+        cases.append(sized_entry.Case(write_program(code, levels, schedule, f"case{number}.step"), conditions))
+        dumped.append((version, levels))
+    sized_entry.write_entries(code, name, graph, cases)
+    ir = code.text()
     if dump:
-        _dump_stages(dump, graph, ir, target)
-    linked = link(codegen.object_code(ir, target))
-    image = elf.Image(target.arch, linked.code, {name: linked.functions[ENTRY]})
-    return _files(name, graph, image, target, blockDim=1, schedules=["dynamic"])
+        _dump(dump, dumped, ir, target)
+    used = sorted({used for case in cases for used in case.program.schedules})
+    return _files(name, graph, sized_entry.sized_image(name, ir, target), target, blockDim=1, schedules=used)
 
 
-def _dump_stages(dump: Dump, graph: Graph, ir: str, target: Target) -> None:
-    dump("1-graph.txt", describe_graph(graph).encode())
+def _dump(dump: Dump, programs: list[tuple[Graph, list[list[Stage]]]], ir: str, target: Target) -> None:
+    between = "\nfor any other sizes:\n"
+    dump("1-graph.txt", between.join(describe_graph(graph) for graph, _ in programs).encode())
+    dump("2-stages.txt", between.join(describe_stages(levels) for _, levels in programs).encode())
     dump("3-kernel.ll", ir.encode())
     dump("4-kernel.s", codegen.assembly(ir, target).encode())
 

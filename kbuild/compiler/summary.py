@@ -6,10 +6,11 @@ from kbuild.compiler.cpu import schedules
 from kbuild.compiler.dump import label_of
 from kbuild.compiler.ir import nodes
 from kbuild.compiler.ir.nodes import Contraction
-from kbuild.compiler.ir.stages import Loops, Routine, Stage, Tiled, body_of, nests_of, reads_of, writes_of
+from kbuild.compiler.ir.stages import Loops, Routine, Stage, Tiled, body_of, buffers_of, nests_of, writes_of
 from kbuild.compiler.llvm.target import Target
 from kbuild.compiler.pipeline import stages_of
 from kbuild.description import Graph
+from kbuild.description.sizes import hint
 
 
 class StageSummary(NamedTuple):
@@ -35,8 +36,8 @@ def summarise(graph: Graph, target: Target, pinned: str | None) -> list[StageSum
         StageSummary(
             label_of([stage]),
             schedules.choose(stage, target, pinned)[0],
-            _bytes(stage),
-            sum(map(_flops, body_of(stage))),
+            hint(_bytes(stage)),
+            hint(sum(map(_flops, body_of(stage)))),
             sorted(apart.get(number, {}).items()),
         )
         for number, stage in enumerate(stages, 1)
@@ -45,7 +46,7 @@ def summarise(graph: Graph, target: Target, pinned: str | None) -> list[StageSum
 
 def _bytes(stage: Stage) -> int:
     local = stage.local if isinstance(stage, Tiled) else frozenset()
-    return sum(buffer.nbytes for buffer in {*writes_of(stage), *(x for x, _ in reads_of(stage))} - local)
+    return sum(buffer.nbytes for buffer in buffers_of(stage) - local)
 
 
 def _flops(part: Loops) -> int:

@@ -5,25 +5,37 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from kbuild.description.dtypes import BOOL, COMPLEX_OF, FLOAT32, PART_OF, DType, Number, convert, promote
+from kbuild.description import sizes
+from kbuild.description.dtypes import BOOL, COMPLEX_OF, FLOAT32, INT64, PART_OF, DType, Number, convert, promote
 from kbuild.description.errors import InvalidOpError, UnsupportedOpError
-from kbuild.description.graph import ARITHMETIC, COMPARISONS, FLOAT_TESTS, UNKNOWN, Op, Shape, Tensor, same_layout
+from kbuild.description.graph import ARITHMETIC, COMPARISONS, FLOAT_TESTS, Op, Shape, Tensor
+from kbuild.description.sizes import Condition, UnknownSizeError, is_known
 
 MAX_TENSOR_BYTES = 1 << 48  # all that a process can address
 
 Operand = Tensor | Number
+Pick = range | None  # the positions to keep along an axis; None keeps all of them
+
+
+def _aligned(left: Shape, right: Shape) -> list[tuple[int, int]]:
+    return list(itertools.zip_longest(reversed(left), reversed(right), fillvalue=1))[::-1]
 
 
 def broadcast_shapes(shapes: Sequence[Shape]) -> Shape:
+    """Of shapes as a description writes them."""
     result = shapes[0]
     for shape in shapes:
         if shape != result:
-            pairs = list(itertools.zip_longest(reversed(result), reversed(shape), fillvalue=1))
+            pairs = _aligned(result, shape)
             if any(left != right and abs(left) != 1 and abs(right) != 1 for left, right in pairs):
                 raise InvalidOpError(f"shapes {list(result)} and {list(shape)} do not broadcast")
             # A 1 gives way to anything, and an unknown extent to anything but a 1.
-            result = tuple(right if abs(left) == 1 and right != 1 else left for left, right in reversed(pairs))
+            result = tuple(right if abs(left) == 1 and right != 1 else left for left, right in pairs)
     return result
+
+
+def every(extent: int) -> Pick:
+    return range(extent) if is_known(extent) else None
 
 
 def normal_axis(axis: int, rank: int) -> int:
@@ -42,10 +54,37 @@ class Builder:
         self.ops: list[Op] = []
         self.producers: dict[int, Op] = {}  # by the id of the result
         self.origin = 0
+        self.conditions: dict[Condition, None] = {}
         self._ids = itertools.count(first_id)
 
+    def can_equal(self, left: int, right: int, broadcasts: bool = False) -> bool:
+        """Where that depends on the call, it becomes a condition of the graph."""
+        if left == right or (broadcasts and 1 in (left, right)):
+            return True
+        if not is_known(left, right):
+            self.conditions[Condition(left, right, broadcasts)] = None
+        return not is_known(left, right)
+
+    def can_match(self, left: Shape, right: Shape) -> bool:
+        return left == right or (len(left) == len(right) and all(map(self.can_equal, left, right)))
+
+    def _joint_shape(self, shapes: Sequence[Shape]) -> Shape:
+        result = shapes[0]
+        for shape in shapes:
+            if shape != result:
+                pairs = _aligned(result, shape)
+                if not all(self.can_equal(*pair, broadcasts=True) for pair in pairs):
+                    raise InvalidOpError(f"shapes {list(result)} and {list(shape)} do not broadcast")
+                result = tuple(itertools.starmap(sizes.broadcast, pairs))
+        return result
+
     def tensor(self, shape: Shape, dtype: DType, value: tuple[Number, ...] | None = None) -> Tensor:
-        if math.prod(filter(None, shape)) * dtype.size > MAX_TENSOR_BYTES:
+        size = math.prod(filter(None, shape))
+        if isinstance(size, sizes.Size):
+            if len(size.terms) > 1:  # as after joining or padding along an unknown axis
+                raise UnknownSizeError
+            (size,) = size.terms.values()
+        if size * dtype.size > MAX_TENSOR_BYTES:
             raise InvalidOpError(f"a tensor of shape {list(shape)} is larger than the limit of 2^48 bytes")
         return Tensor(next(self._ids), shape or (1,), dtype, value)
 
@@ -62,6 +101,8 @@ class Builder:
         if dtype.kind == "c":
             part = PART_OF[dtype]
             return self.complex(self.constant(values, part, shape), self.constant([0], part))
+        if len(values) == 1 and isinstance(values[0], sizes.Size):
+            return self.cast(self.tensor(shape, INT64, tuple(values)), dtype)
         try:
             return self.tensor(shape, dtype, tuple(convert(value, dtype) for value in values))
         except (OverflowError, ValueError):
@@ -87,13 +128,13 @@ class Builder:
 
     def elementwise(self, name: str, inputs: Sequence[Tensor], dtype: DType) -> Tensor:
         """On operands that already have the right types."""
-        return self.add(name, inputs, broadcast_shapes([tensor.shape for tensor in inputs]), dtype)
+        return self.add(name, inputs, self._joint_shape([tensor.shape for tensor in inputs]), dtype)
 
     def select(self, condition: Tensor, if_true: Operand, if_false: Operand) -> Tensor:
         left, right = self._unify((if_true, if_false))
         if left.dtype.kind == "c":
             return self.complex(*(self.select(condition, *pair) for pair in zip(self.parts(left), self.parts(right))))
-        shape = broadcast_shapes([condition.shape, left.shape, right.shape])
+        shape = self._joint_shape([condition.shape, left.shape, right.shape])
         return self.add("Select", (self.cast(condition, BOOL), left, right), shape, left.dtype)
 
     def _unify(self, operands: Sequence[Operand]) -> list[Tensor]:
@@ -117,7 +158,7 @@ class Builder:
         parts = self._unify((real, imaginary))
         if parts[0].dtype not in COMPLEX_OF:
             raise InvalidOpError(f"no complex type has parts of {parts[0].dtype}")
-        return self.add("Complex", parts, broadcast_shapes([real.shape, imaginary.shape]), COMPLEX_OF[parts[0].dtype])
+        return self.add("Complex", parts, self._joint_shape([real.shape, imaginary.shape]), COMPLEX_OF[parts[0].dtype])
 
     def parts(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if x.dtype.kind != "c":
@@ -130,17 +171,14 @@ class Builder:
     def reshape(self, x: Tensor, shape: Shape) -> Tensor:
         if x.shape == (shape or (1,)):
             return x
-        if UNKNOWN in x.shape:
-            if not same_layout(x.shape, shape) and (shape.count(UNKNOWN) != 1 or 0 in shape):
-                raise UnsupportedOpError(f"cannot tell the sizes of {list(shape)} from those of {list(x.shape)}")
-        elif math.prod(shape) != x.size or UNKNOWN in shape:
+        if not self.can_equal(x.size, math.prod(shape)):
             raise InvalidOpError(f"{list(x.shape)} has {x.size} elements, but {list(shape)} has {math.prod(shape)}")
         return self.add("Reshape", (x,), shape, x.dtype)
 
     def broadcast(self, x: Tensor, shape: Shape) -> Tensor:
         if x.shape == shape:
             return x
-        if broadcast_shapes([x.shape, shape]) != shape:
+        if not self.can_match(self._joint_shape([x.shape, shape]), shape):
             raise InvalidOpError(f"{list(x.shape)} does not broadcast to {list(shape)}")
         return self.add("BroadcastTo", (x,), shape, x.dtype)
 
@@ -154,19 +192,19 @@ class Builder:
     def swap_last_axes(self, x: Tensor) -> Tensor:
         return self.transpose(x, [*range(len(x.shape) - 2), -1, -2])
 
-    def slice(self, x: Tensor, picks: Sequence[range]) -> Tensor:
-        """`picks` holds the positions to keep along each axis."""
+    def slice(self, x: Tensor, picks: Sequence[Pick]) -> Tensor:
         if len(picks) != len(x.shape):
             raise InvalidOpError(f"{len(picks)} axes are sliced, but {list(x.shape)} has {len(x.shape)}")
         for pick, extent in zip(picks, x.shape):
             if pick and not (0 <= pick[0] < extent and 0 <= pick[-1] < extent):
                 raise InvalidOpError(f"positions {pick[0]} to {pick[-1]} are outside an axis of {extent}")
         begin = tuple(pick[0] if pick else 0 for pick in picks)
-        steps = tuple(pick.step if len(pick) > 1 else 1 for pick in picks)
-        return self.add("Slice", (x,), tuple(map(len, picks)), x.dtype, begin=begin, steps=steps)
+        steps = tuple(pick.step if pick and len(pick) > 1 else 1 for pick in picks)
+        shape = tuple(extent if pick is None else len(pick) for pick, extent in zip(picks, x.shape))
+        return self.add("Slice", (x,), shape, x.dtype, begin=begin, steps=steps)
 
     def take(self, x: Tensor, axis: int, pick: range) -> Tensor:
-        return self.slice(x, [pick if position == axis else range(n) for position, n in enumerate(x.shape)])
+        return self.slice(x, [pick if position == axis else None for position in range(len(x.shape))])
 
     def windows(self, x: Tensor, counts: Sequence[int], sizes: Shape, strides: Shape, dilations: Shape) -> Tensor:
         """So many positions of a window, which all lie inside the image."""
@@ -177,9 +215,11 @@ class Builder:
         first = pieces[0].shape
         axis = normal_axis(axis, len(first))
         for piece in pieces:
-            if len(piece.shape) != len(first) or with_extent(piece.shape, axis) != with_extent(first, axis):
+            if len(piece.shape) != len(first) or not self.can_match(
+                with_extent(piece.shape, axis), with_extent(first, axis)
+            ):
                 raise InvalidOpError(f"{list(first)} and {list(piece.shape)} cannot be joined along axis {axis}")
-        inputs = self._unify(pieces)
+        inputs = [self.reshape(x, with_extent(first, axis, x.shape[axis])) for x in self._unify(pieces)]
         shape = with_extent(first, axis, sum(piece.shape[axis] for piece in pieces))
         return self.add("Concat", inputs, shape, inputs[0].dtype, axis=axis)
 
@@ -222,9 +262,11 @@ class Builder:
         return self.add(name, (x,), x.shape, x.dtype, axis=axis, exclusive=exclusive, reverse=reverse)
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        if min(len(a.shape), len(b.shape)) < 2 or a.shape[-1] != b.shape[-2]:
+        if min(len(a.shape), len(b.shape)) < 2 or not self.can_equal(a.shape[-1], b.shape[-2]):
             raise InvalidOpError(f"matrices {list(a.shape)} and {list(b.shape)} cannot be multiplied")
-        batch = broadcast_shapes([a.shape[:-2], b.shape[:-2]])
+        batch = self._joint_shape([a.shape[:-2], b.shape[:-2]])
+        depth = a.shape[-1] if is_known(a.shape[-1]) else b.shape[-2]
+        a, b = self.reshape(a, (*a.shape[:-1], depth)), self.reshape(b, (*b.shape[:-2], depth, b.shape[-1]))
         a, b = (self.reshape(x, (1,) * (len(batch) + 2 - len(x.shape)) + x.shape) for x in self._summands(a, b))
         return self.add("MatMul", (a, b), (*batch, a.shape[-2], b.shape[-1]), a.dtype)
 

@@ -20,6 +20,8 @@ Every op in it is a primitive: pure, with one output, and with operands already 
 
 Complex types reach only `Complex`, `CReal`, `CImag` and the ops that move data. Reductions, scans, `ScatterAdd`
 and `MatMul` never see a 16-bit float: they compute in float32, and a `Cast` follows.
+
+An extent may be a product of unknown sizes, and the value of an int64 constant may be any size.
 """
 
 import math
@@ -27,12 +29,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from kbuild.description.dtypes import DType, Number
+from kbuild.description.sizes import Condition, is_known
 
 Shape = tuple[int, ...]
-# An extent that is known only when the kernel is called, and may then be a broadcasting 1. It reaches only
-# `ELEMENTWISE`, `REDUCTIONS`, `Transpose`, `BroadcastTo` (which keeps it), `Reshape` (see `same_layout`), and `Iota`,
-# which then has an operand and an `axis` of it to take the extent from.
-UNKNOWN = -1
+UNKNOWN = -1  # as a description writes an extent that is known only at the call. In a graph, that is a `sizes.Size`
 # The permutations from [N, C, H, W] to [N, H, W, C], and back.
 CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
@@ -58,11 +58,12 @@ REDUCTIONS = frozenset({"ReduceSum", "ReduceProd", "ReduceMax", "ReduceMin"})
 
 
 def same_layout(left: Shape, right: Shape) -> bool:
-    """Axes of 1 move no element, and descriptions add and drop them freely.
-
-    Across such a `Reshape` unknown extents pair up in order. After any other, at most one is unknown.
-    """
+    """Axes of 1 move no element, and descriptions add and drop them freely."""
     return left == right or [n for n in left if n != 1] == [n for n in right if n != 1]
+
+
+def as_written(shape: Shape) -> Shape:
+    return tuple(extent if is_known(extent) else UNKNOWN for extent in shape)
 
 
 class Tensor(NamedTuple):
@@ -102,6 +103,7 @@ class Graph(NamedTuple):
     echoes: frozenset[int] = frozenset()  # the positions of the outputs that are an `Assign`'s result
     # The positions of the inputs that MindSpore has cleared for an atomic sum or a flag. No other input shares one.
     accumulators: frozenset[int] = frozenset()
+    conditions: tuple[Condition, ...] = ()  # what the ops need of the unknown extents, the outputs' included
 
     def without_echoes(self) -> "Graph":
         """AKG never fills an `Assign`'s result, and on the GPU it is the same memory as the assigned input."""

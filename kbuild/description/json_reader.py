@@ -21,6 +21,7 @@ class WrittenTensor(NamedTuple):
     format: str
     value: Any  # None unless it is a constant
     group: int  # its position in the op's `input_desc`
+    symbols: Any = None  # its `symbolic_shape`, unchecked
 
 
 class WrittenOp(NamedTuple):
@@ -47,7 +48,7 @@ def read_tensor(written: Any, group: int = 0) -> WrittenTensor:
     if len(shape) > MAX_RANK or type(layout) is not str or type(value) is dict:
         raise MalformedError
     name, type_name = field(written, "tensor_name", str), field(written, "data_type", str)
-    return WrittenTensor(name, tuple(shape) or (1,), type_name, layout, value, group)
+    return WrittenTensor(name, tuple(shape) or (1,), type_name, layout, value, group, written.get("symbolic_shape"))
 
 
 def read_inputs(owner: dict[str, Any]) -> list[WrittenTensor]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kbuild.description.graph import Graph
+from kbuild.description.graph import Graph, as_written
 
 
 def signature_of(graph: Graph) -> dict[str, list[dict[str, Any]]]:
@@ -10,6 +10,8 @@ def signature_of(graph: Graph) -> dict[str, list[dict[str, Any]]]:
     inputs = [(x, position in graph.writes) for position, x in enumerate(graph.inputs)]
     outputs = [(output.declared, output.source is not None) for output in graph.outputs]
     return {
-        side: [{"dtype": x.dtype.name, "shape": list(x.shape), "written": written} for x, written in tensors]
+        side: [
+            {"dtype": x.dtype.name, "shape": list(as_written(x.shape)), "written": written} for x, written in tensors
+        ]
         for side, tensors in (("inputs", inputs), ("outputs", outputs))
     }

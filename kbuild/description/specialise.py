@@ -9,6 +9,7 @@ from kbuild.description.errors import DescriptionError
 from kbuild.description.graph import UNKNOWN
 from kbuild.description.json_reader import read_inputs, read_op, read_outputs
 from kbuild.description.parse import Description
+from kbuild.description.sizes import is_known
 from kbuild.description.translate import Translation
 
 _DYNAMIC_ATTRIBUTES = ("input_is_dynamic_shape", "output_is_dynamic_shape")
@@ -53,7 +54,7 @@ def specialise(description: Description, values: Mapping[str, int]) -> bytes:
         tensor.pop("symbolic_shape", None)
         if min(tensor["shape"], default=0) < 0:
             known = translation.tensors.get(tensor["tensor_name"])
-            if known is None or UNKNOWN in known.shape:
+            if known is None or not is_known(*known.shape):
                 cause = f"the sizes of {tensor['tensor_name']!r} do not follow from those given"
                 raise DescriptionError("", f"{cause}: {translation.unsupported}".rstrip(": "), description.name)
             tensor["shape"] = list(known.shape)

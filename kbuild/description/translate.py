@@ -1,22 +1,46 @@
 """Checks what a description means, and translates its ops into primitives."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kbuild.description.builder import Builder
 from kbuild.description.errors import DescriptionError, InvalidOpError, UnsupportedOpError
-from kbuild.description.graph import UNKNOWN, Graph, Output, Shape, Tensor, same_layout
+from kbuild.description.graph import UNKNOWN, Graph, Output, Shape, Tensor, as_written, same_layout
 from kbuild.description.json_reader import WrittenOp, WrittenTensor, constant_elements, dtype_of
 from kbuild.description.order import in_dependency_order
-from kbuild.description.rules import FOR_UNKNOWN_EXTENTS, RULES, Call
+from kbuild.description.rules import RULES, Call
+from kbuild.description.sizes import UnknownSizeError, is_known, unknown_extent
 
 # In any other layout, an op's shapes follow the vendor's rules, and a mismatch is no proof of a fault.
 _PLAIN_FORMATS = frozenset({"", "DefaultFormat", "ND", "NCHW", "NHWC", "NCDHW", "NDHWC"})
+_LIKELY_ELEMENTS, _LEAST_HINT = 1 << 20, 32
 
 
 def _agree(left: Shape, right: Shape) -> bool:
-    return len(left) == len(right) and all(a == b or UNKNOWN in (a, b) for a, b in zip(left, right))
+    return len(left) == len(right) and all(a == b or UNKNOWN in (a, b) for a, b in zip(as_written(left), right))
+
+
+def _filled_in(declared: Shape, shape: Shape) -> Shape | None:
+    """The declared shape with the extents of the real one, if they differ only in axes of 1."""
+    if _agree(shape, declared):
+        return shape
+    moving = [extent for extent in shape if extent != 1]
+    if declared.count(UNKNOWN) == 1 and same_layout(shape, ones := tuple(map(abs, declared))):
+        return ones
+    if not _agree(tuple(moving), tuple(extent for extent in declared if extent != 1)):
+        return None
+    return tuple(1 if extent == 1 else moving.pop(0) for extent in declared)
+
+
+def _hint_for(tensors: Sequence[WrittenTensor]) -> int:
+    """One guess for every unknown extent, at which the largest tensor is of a usual size."""
+    guesses = [
+        (_LIKELY_ELEMENTS / abs(math.prod(x.shape))) ** (1 / x.shape.count(UNKNOWN))
+        for x in tensors
+        if UNKNOWN in x.shape and 0 not in x.shape
+    ]
+    return max(_LEAST_HINT, int(min(guesses, default=0)))
 
 
 class Translation:
@@ -36,6 +60,8 @@ class Translation:
         every = (*inputs, *(tensor for op in ops for tensor in (*op.inputs, *op.outputs) if tensor.value is None))
         self._least_extent = min((min(tensor.shape) for tensor in every), default=0)
         self.dynamic = self._least_extent < 0
+        self._hint = _hint_for(every) if self.dynamic else 0
+        self._by_symbol: dict[str, int] = {}
         self.tensors: dict[str, Tensor] = {}
         self._storage: dict[str, int] = {}  # the input that a name is, or is a reshaping of
         self._writes: dict[int, Tensor] = {}
@@ -46,23 +72,25 @@ class Translation:
         self.sticky_flags: set[str] = set()  # the results of `ElemAny`: several kernels set one flag, none clears it
         self._accumulators: set[int] = set()
 
-    def run(self) -> Graph | None:
+    def run(self, shapes: Sequence[Shape] = ()) -> Graph | None:
+        """`shapes` stand for those of the inputs."""
         ordered = in_dependency_order(self._inputs, self._ops, self._outputs)
         if self._least_extent < UNKNOWN:
             self.unsupported = "the rank of a tensor is unknown (-2)"
             return None
         inputs = []
         for position, written in enumerate(self._inputs):
-            inputs.append(self._declare(written, f"input_desc[{written.group}]"))
+            shaped = written._replace(shape=shapes[position]) if shapes else written
+            inputs.append(self._declare(shaped, f"input_desc[{written.group}]", position))
+            self._learn_symbols(written, inputs[-1])
             self.tensors.setdefault(written.name, inputs[-1])
             self._storage.setdefault(written.name, position)
         for op in ordered:
             self._translate(op)
         outputs = tuple(self._output(written, position) for position, written in enumerate(self._outputs))
         echoes = frozenset(n for n, written in enumerate(self._outputs) if written.name in self.echoes)
-        graph = Graph(
-            tuple(inputs), tuple(self.builder.ops), outputs, self._writes, echoes, frozenset(self._accumulators)
-        )
+        ops, conditions = tuple(self.builder.ops), tuple(self.builder.conditions)
+        graph = Graph(tuple(inputs), ops, outputs, self._writes, echoes, frozenset(self._accumulators), conditions)
         return None if self.unsupported else graph
 
     def _translate(self, op: WrittenOp) -> None:
@@ -71,28 +99,41 @@ class Translation:
         try:
             if op.name not in RULES:
                 raise UnsupportedOpError("is an unknown op")
-            if self.dynamic and op.name not in FOR_UNKNOWN_EXTENTS and self._has_unknown_operand(op):
-                raise UnsupportedOpError("needs known sizes; --dim gives them")
             produced = RULES[op.name](Call(op, self))
             results = [produced] if isinstance(produced, Tensor) else produced
             if len(results) != len(op.outputs):
                 raise InvalidOpError(f"has {len(results)} outputs, but {len(op.outputs)} are declared")
             for result, declared in zip(results, op.outputs):
                 self.tensors[declared.name] = self._as_declared(result, declared, place)
+                self._learn_symbols(declared, self.tensors[declared.name])
         except (InvalidOpError, UnsupportedOpError) as error:
             plain = all(tensor.format in _PLAIN_FORMATS for tensor in (*op.inputs, *op.outputs))
             if isinstance(error, InvalidOpError) and plain and not self.dynamic:
                 raise DescriptionError(place, f"{op.name}: {error}") from None
             self.unsupported = self.unsupported or f"{place}: {op.name[:80]!r} {error}"
             for position, declared in enumerate(op.outputs):
-                self.tensors[declared.name] = self._declare(declared, f"{place}.output_desc[{position}]")
+                self.tensors[declared.name] = self._declare(declared, f"{place}.output_desc[{position}]", UNKNOWN)
 
-    def _has_unknown_operand(self, op: WrittenOp) -> bool:
-        return any(UNKNOWN in self.tensors[x.name].shape for x in op.inputs if x.name in self.tensors)
+    def _learn_symbols(self, written: WrittenTensor, tensor: Tensor) -> None:
+        if type(written.symbols) is list and len(written.symbols) == len(tensor.shape):
+            for symbol, extent in zip(written.symbols, tensor.shape):
+                self._by_symbol.setdefault(str(symbol), extent)
+
+    def shape_by_symbols(self, written: WrittenTensor) -> Shape:
+        """Its declared shape, in which each unknown extent must bear the symbol of one that came earlier."""
+        if UNKNOWN not in written.shape:
+            return written.shape
+        symbols = written.symbols if type(written.symbols) is list else []
+        found = (self._by_symbol.get(str(symbol), UNKNOWN) for symbol in symbols)
+        shape = tuple(by_symbol if extent == UNKNOWN else extent for extent, by_symbol in zip(written.shape, found))
+        if UNKNOWN in shape or len(shape) != len(written.shape):
+            raise UnknownSizeError
+        return shape
 
     def _shaped_as(self, tensor: Tensor, declared: Shape) -> Tensor | None:
-        if self.dynamic and _agree(tensor.shape, declared):
-            return tensor
+        if self.dynamic:
+            shape = _filled_in(declared, tensor.shape)
+            return self.builder.reshape(tensor, shape) if shape else None
         return self.builder.reshape(tensor, declared) if same_layout(tensor.shape, declared) else None
 
     def _as_declared(self, result: Tensor, declared: WrittenTensor, place: str) -> Tensor:
@@ -100,24 +141,38 @@ class Translation:
             return result
         shaped = self._shaped_as(result, declared.shape)
         if shaped is None:
-            raise InvalidOpError(f"the inputs give shape {list(result.shape)}, but {list(declared.shape)} is declared")
+            raise InvalidOpError(
+                f"the inputs give shape {list(as_written(result.shape))}, but {list(declared.shape)} is declared"
+            )
         return self.builder.cast(shaped, dtype_of(declared, f"{place}.output_desc"))
 
-    def _declare(self, written: WrittenTensor, place: str) -> Tensor:
+    def _declare(self, written: WrittenTensor, place: str, argument: int) -> Tensor:
+        shape = written.shape
+        if UNKNOWN in shape:
+            shape = tuple(
+                unknown_extent(argument, a, 0, self._hint) if n == UNKNOWN else n for a, n in enumerate(shape)
+            )
         try:
-            return self.builder.tensor(written.shape, dtype_of(written, place))
+            return self.builder.tensor(shape, dtype_of(written, place))
         except InvalidOpError as error:
             raise DescriptionError(place, str(error)) from None
 
     def _output(self, written: WrittenTensor, position: int) -> Output:
         place = f"output_desc[{position}]"
-        declared = self._declare(written, place)
+        declared = self._declare(written, place, len(self._inputs) + position)
+        source = self._source(written, place)
+        if source and not is_known(source.size, declared.size):
+            self.builder.can_equal(source.size, declared.size)
+        return Output(declared, source)
+
+    def _source(self, written: WrittenTensor, place: str) -> Tensor | None:
         if written.name not in self.unwritten:
-            return Output(declared, self.operand(written, place))
+            return self.operand(written, place)
         # From version 2, a result that nothing reads is declared [1]. Before, all were at their size, and unread.
         value = self.tensors[written.name]
-        may_be_read = self.version >= 2 and written.name in self.echoes and value.shape == declared.shape
-        return Output(declared, self.builder.cast(value, declared.dtype) if may_be_read else None)
+        is_whole = value.size == 1 if written.shape == (1,) and self.dynamic else _agree(value.shape, written.shape)
+        may_be_read = self.version >= 2 and written.name in self.echoes and is_whole
+        return self.builder.cast(value, dtype_of(written, place)) if may_be_read else None
 
     def operand(self, written: WrittenTensor, place: str) -> Tensor:
         """The tensor that an op or the kernel's outputs name."""
@@ -132,7 +187,7 @@ class Translation:
         if tensor.dtype != dtype_of(written, place) or shaped is None:
             raise DescriptionError(
                 place,
-                f"{written.name!r} is {tensor.dtype} {list(tensor.shape)}, "
+                f"{written.name!r} is {tensor.dtype} {list(as_written(tensor.shape))}, "
                 f"but is declared here as {written.type_name} {list(written.shape)}",
             )
         return shaped

@@ -1,14 +1,16 @@
 """Loads a CPU kernel's library, and calls it as MindSpore does."""
 
 import _ctypes
+import contextlib
 import ctypes
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import c_void_p
 from typing import Any, Self
 
-import numpy as np
-
+from kbuild.compiler.ir.layout import dense_strides
+from kbuild.description.graph import Shape
 from kbuild.reference.arrays import Array
 
 _ELF_MACHINES = {b"\x3e\x00": "x86_64", b"\xb7\x00": "aarch64"}
@@ -33,12 +35,25 @@ class ContractError(Exception):
     """A kernel broke the calling convention. The message completes "The kernel ..."."""
 
 
+def _words(words: Sequence[int]) -> ctypes.Array[c_void_p]:
+    return (c_void_p * len(words))(*words)
+
+
+class Sizes:
+    """What a kernel of unknown sizes is told of its tensors: for each an offset of 0, its shape, and its strides."""
+
+    def __init__(self, shapes: Sequence[Shape]) -> None:
+        self.rows = [(ctypes.c_int64 * (1 + 2 * len(x)))(0, *x, *dense_strides(x)) for x in shapes]
+        self._table = _words([ctypes.addressof(row) for row in self.rows])
+        self.address = ctypes.addressof(self._table)
+
+
 class Kernel:
     """A loaded `.so`. It is loaded from memory, so no folder has to allow execution."""
 
     def __init__(self, library: bytes, name: str, dynamic: bool = False) -> None:
         """`name` and `dynamic` are the description's. Raises `OSError` if the library does not load."""
-        self._dynamic, symbol = dynamic, name if dynamic else f"{name}_kernel"
+        self._name, self.is_dynamic, symbol = name, dynamic, name if dynamic else f"{name}_kernel"
         self._file = os.memfd_create("kernel")
         self._path = f"/proc/self/fd/{self._file}"
         try:
@@ -56,13 +71,28 @@ class Kernel:
         self.entry.restype = None
 
     def bind(self, callbacks: int, arrays: Sequence[Array]) -> Callable[[], None]:
-        """A call on the inputs and then the outputs, which must outlive it. `callbacks` is `Runtime.address`."""
-        if self._dynamic:
-            tensors = (c_void_p * len(arrays))(*(x.ctypes.data for x in arrays))
-            sizes = [np.array([0, *x.shape, *(step // x.itemsize for step in x.strides)], np.int64) for x in arrays]
-            return lambda: self.entry(tensors, (c_void_p * len(sizes))(*(row.ctypes.data for row in sizes)))
-        arguments = (c_void_p * (1 + len(arrays)))(callbacks, *(x.ctypes.data for x in arrays))
-        return lambda: self.entry(arguments)
+        """A call on the inputs and then the outputs, which must outlive it. `callbacks` is `Runtime.address`.
+
+        MindSpore gives a kernel of unknown sizes no callbacks, and that is the call that 0 makes.
+        """
+        addresses = [x.ctypes.data for x in arrays]
+        if not self.is_dynamic:
+            return functools.partial(self.entry, _words([callbacks, *addresses]))
+        sizes = Sizes([x.shape for x in arrays])
+        if callbacks and (sized := self.companion("sized")):
+            return lambda: sized(_words([callbacks, *addresses, sizes.address]))
+        return lambda: self.entry(_words(addresses), c_void_p(sizes.address))
+
+    def companion(self, suffix: str) -> Any:
+        """A further function of a kernel of unknown sizes. None if it has none, as from an earlier release."""
+        with contextlib.suppress(AttributeError):
+            return self.library[f"{self._name}_{suffix}"]
+
+    def output_shapes(self, inputs: Sequence[Shape], declared: Sequence[Shape]) -> list[Shape] | None:
+        """For a kernel of unknown sizes. None if the inputs do not fit one another."""
+        sizes = Sizes([*inputs, *declared])
+        fits = self.companion("shapes")(_words([*[0] * (1 + len(sizes.rows)), sizes.address]))
+        return [tuple(row[1 : 1 + len(x)]) for row, x in zip(sizes.rows[len(inputs) :], declared)] if fits else None
 
     def close(self) -> None:
         _ctypes.dlclose(self.library._handle)

@@ -76,14 +76,15 @@ def run(
 ) -> Results[Array]:
     """Calls the kernel on guarded copies of the inputs. Raises `ContractError`; an overrun kills the process.
 
-    A buffer ends at its guard page or, if `misalign` needs that, one element short of it.
+    A buffer ends at its guard page or, if `misalign` needs that, one element short of it. On one thread, a kernel of
+    unknown sizes is called as MindSpore does, with no callbacks.
     """
 
     def gap(x: Tensor) -> int:
         return misaligning_gap(x.nbytes, PART_OF.get(x.dtype, x.dtype).size) if misalign else 0
 
     arguments, runtime = GuardedArguments(graph, inputs, gap), Runtime(threads)
-    kernel.bind(runtime.address, arguments.arrays)()
+    kernel.bind(0 if kernel.is_dynamic and threads == 1 else runtime.address, arguments.arrays)()
     runtime.finish()
     return arguments.results()
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from kbuild.compiler.cuda.pipeline import files_of, source_of
 from kbuild.compiler.cuda.target import CAPABILITIES, UnfitError
+from kbuild.compiler.ir.layout import dense_strides
 from kbuild.description import Description, Graph
 from kbuild.reference.arrays import Array
 from kbuild.reference.evaluation import Results
@@ -32,7 +33,7 @@ def launch_of(facts: Mapping[str, Any], addresses: Sequence[int], shapes: Sequen
     grid, block = ([extent(facts[f"{level}.{axis}"]) for axis in "xyz"] for level in ("blockIdx", "threadIdx"))
     if "deviceShapes" not in facts:
         return grid, block, list(addresses)
-    strides = [[math.prod(shape[axis + 1 :]) for axis in range(len(shape))] for shape in shapes]
+    strides = map(dense_strides, shapes)
     return grid, block, [n for x, shape, steps in zip(addresses, shapes, strides) for n in (0, x, 0, *shape, *steps)]
 
 

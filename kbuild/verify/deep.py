@@ -64,7 +64,7 @@ class _Result:
         if finding.loose is None:
             return
         self._error, allowed = _distance(got, wanted), allowance(wanted, closeness)
-        if np.minimum(self._error, allowed).mean() > _MEAN_SHARE * allowed.mean() and tensor.size >= 16:
+        if tensor.size >= 16 and np.minimum(self._error, allowed).mean() > _MEAN_SHARE * allowed.mean():
             allowed = allowed * _MEAN_SHARE
         self._missed = finding.loose & (self._error > allowed)
 

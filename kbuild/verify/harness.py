@@ -55,10 +55,11 @@ class Harness:
             thread.start()
 
     def caller(self, kernel: Kernel, words: list[int]) -> Callable[[int], None]:
-        """A function that calls the kernel on these arguments so many times."""
+        """A function that calls the kernel on these arguments so many times. Unknown sizes are the last argument."""
         loop = self._unused_loops.pop()
         arguments = (c_void_p * (1 + len(words)))(ctypes.addressof(self._callbacks), *words)
-        return lambda times: loop(kernel.entry, arguments, c_int64(times))
+        entry = kernel.companion("sized") if kernel.is_dynamic else kernel.entry
+        return lambda times: loop(entry, arguments, c_int64(times))
 
     def __enter__(self) -> Self:
         return self

@@ -9,7 +9,7 @@ import numpy as np
 
 from kbuild.description import Description
 from kbuild.reference.arrays import Array
-from kbuild.runtime.loader import Kernel
+from kbuild.runtime.loader import Kernel, Sizes
 from kbuild.verify.floors import Work, work_of
 from kbuild.verify.harness import Harness
 from kbuild.verify.inputs import sample_inputs
@@ -27,19 +27,26 @@ class Timings(NamedTuple):
     moved_bytes: int  # of the tensors that the kernel touches, each counted once
 
 
-def time_kernels(description: Description, libraries: Sequence[bytes], threads: int = 1) -> Timings:
-    """The kernels take turns on the same buffers. A wrong one can kill the process: verify them first."""
+def time_kernels(
+    description: Description, libraries: Sequence[bytes], threads: int = 1, dynamic: Sequence[bytes] = ()
+) -> Timings:
+    """The kernels take turns on the same buffers. A wrong one can kill the process: verify them first.
+
+    Those in `dynamic` were built for unknown sizes, and their times come last.
+    """
     graph = description.graph
     assert graph is not None, "only a description with a graph has sample inputs"
     work = work_of(graph)
-    buffers = [_placed(tensor.nbytes) for tensor in (*graph.inputs, *(output.declared for output in graph.outputs))]
+    tensors = (*graph.inputs, *(output.declared for output in graph.outputs))
+    buffers, sizes = [_placed(tensor.nbytes) for tensor in tensors], Sizes([tensor.shape for tensor in tensors])
     for buffer, sample in zip(buffers, sample_inputs(graph)):
         buffer[:] = sample.reshape(-1).view(np.uint8)
     halves = [_placed(work.bytes // 2), _placed(work.bytes // 2)]
     with contextlib.ExitStack() as stack:
-        harness = stack.enter_context(Harness(threads, callers=len(libraries) + 3))
+        harness = stack.enter_context(Harness(threads, callers=len(libraries) + len(dynamic) + 3))
         kernels = [stack.enter_context(Kernel(library, description.name)) for library in libraries]
-        calls = [harness.caller(kernel, [buffer.ctypes.data for buffer in buffers]) for kernel in kernels]
+        kernels += [stack.enter_context(Kernel(library, description.name, dynamic=True)) for library in dynamic]
+        calls = [harness.caller(kernel, [*(x.ctypes.data for x in buffers), sizes.address]) for kernel in kernels]
         best = _best_of_turns([*calls, *_copies(harness, halves, work.bytes, threads)])
         arithmetic = work.flops and work.flops / _peak_flops(harness)
     return Timings(best[: len(kernels)], max(arithmetic, min(best[len(kernels) :])), work.bytes)

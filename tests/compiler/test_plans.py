@@ -11,6 +11,7 @@ from kbuild.compiler.cpu.costs import cost_model
 from kbuild.compiler.cpu.emit_module import write_program
 from kbuild.compiler.ir.nodes import Buffer
 from kbuild.compiler.ir.stages import signature
+from kbuild.compiler.llvm.builder import Code
 from kbuild.compiler.passes import plan_memory
 from kbuild.compiler.passes.lower import lower
 from kbuild.compiler.passes.staging import plan_stages
@@ -26,7 +27,8 @@ def levels_of(description):
 
 
 def program_of(description):
-    return write_program(levels_of(description), HOST)
+    code = Code(HOST)
+    return write_program(code, levels_of(description)), code.text()
 
 
 def summed(sketch, x, *axes, name="ReduceSum"):

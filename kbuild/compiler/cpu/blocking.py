@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from kbuild.compiler.ir.nodes import Contraction
 from kbuild.compiler.llvm.target import Target
+from kbuild.description.sizes import divides, hint, is_known, smaller, surely_at_least
 
 _TINY_PRODUCT = 4096  # multiplications; a tile of one row is then quicker to compile, and as fast
 _ACCUMULATORS_FOR_LATENCY = 8  # so many sums must be in flight to keep two multipliers busy
@@ -20,6 +21,10 @@ class Tile(NamedTuple):
     lanes: int  # of a vector; the last one steps back to end at the tile's edge
     line: int  # rows come in lines of this many, and a tile stays within one
     is_even: bool  # its rows are evenly spaced
+    # The last tile along an axis steps back to end at its edge. Where an unknown size may be too small for that, it
+    # overhangs instead: it repeats the last row, or masks the columns past the edge.
+    overhangs_rows: bool = False
+    overhangs_columns: bool = False
 
     @property
     def vectors(self) -> int:
@@ -58,56 +63,65 @@ class Blocking(NamedTuple):
 
 def choose_blocking(shape: Contraction, size: int, target: Target) -> Blocking:
     """`size` is that of an element."""
-    tile, depth = _choose_tile(shape, size, target), shape.a_depth.size
-    tiles, panels = shape.a_rows.size // tile.line * -(-tile.line // tile.height), -(-shape.columns // tile.columns)
+    tile, likely = _choose_tile(shape, size, target), shape.likely
+    (tiles, panels), depth = _tile_counts(shape, tile), likely.a_depth.size
     room, panel_row = target.cache_bytes, tile.columns * size
-    jump = abs(shape.a_depth.last_stride) * size
+    jump = abs(likely.a_depth.last_stride) * size
     packs_left = tile.is_even and shape.a_rows.last_stride == 1 and depth * jump > _FIRST_CACHE_BYTES
-    packs_left = packs_left and jump * min(panels, 4) >= 2048
-    is_whole = depth * panel_row * min(panels, 2) <= room and depth <= (
-        2 * _CHUNK_DEPTH if packs_left else _LONGEST_CHAIN
-    )
+    packs_left = packs_left and jump * min(hint(panels), 4) >= 2048
+    longest = 2 * _CHUNK_DEPTH if packs_left else _LONGEST_CHAIN
+    is_whole = is_known(shape.a_depth.size) and depth * panel_row * min(hint(panels), 2) <= room and depth <= longest
     run = shape.a_depth.axes[-1][0] if shape.a_depth.axes else 1
     most = depth if is_whole else _CHUNK_DEPTH * (2 if panels == 1 else 1)
-    chunk_steps, chunk_runs = _even_part(run, most), _even_part(depth // run, max(1, most // run))
-    chunks = -(-run // chunk_steps) * -(-depth // run // chunk_runs)
+    runs = shape.a_depth.size // run
+    chunk_steps, chunk_runs = _even_part(run, most), _even_part(runs, max(1, most // run) if is_known(run) else 1)
+    chunks = -(-run // chunk_steps) * -(-runs // chunk_runs)
     room //= 1 if chunks == 1 else 2
     strip = _even_part(panels, max(1, room // (chunk_steps * chunk_runs * panel_row)))
-    band = tiles if chunks == 1 else min(tiles, max(1, 2 * room // (strip * panel_row * tile.height)))
-    is_near = depth * abs(shape.b_depth) * size <= _FIRST_CACHE_BYTES or (
+    band = tiles if chunks == 1 else smaller(tiles, max(1, 2 * room // (strip * panel_row * tile.height)))
+    is_near = depth * abs(likely.b_depth) * size <= _FIRST_CACHE_BYTES or (
         panels == 1 and shape.b_depth == shape.columns
     )
-    packs_right = tile.height > 1 or depth * shape.columns > _TINY_PRODUCT
-    packs_right = packs_right and (shape.b_columns != 1 or not is_near)
-    packed_tiles = min(tiles, _PACKED_ROWS // tile.height) if packs_left else 0
+    packs_right = tile.height > 1 or depth * likely.columns > _TINY_PRODUCT
+    packs_right = tile.overhangs_columns or (packs_right and (shape.b_columns != 1 or not is_near))
+    packed_tiles = min(hint(tiles), _PACKED_ROWS // tile.height) if packs_left else 0
     return Blocking(tile, tiles, panels, strip, run, chunk_runs, chunk_steps, chunks, band, packs_right, packed_tiles)
 
 
 def _even_part(whole: int, most: int) -> int:
     """The least size that cuts `whole` into as few parts as `most` does."""
-    return -(-whole // -(-whole // most))
+    return -(-whole // -(-whole // most)) if is_known(whole) else most
+
+
+def _tile_counts(shape: Contraction, tile: Tile) -> tuple[int, int]:
+    """Along the rows, and along the columns."""
+    return shape.a_rows.size // tile.line * -(-tile.line // tile.height), -(-shape.columns // tile.columns)
 
 
 def _choose_tile(shape: Contraction, size: int, target: Target) -> Tile:
     rows, lanes = shape.a_rows.size, target.vector_bytes // size
     line = shape.a_rows.axes[-1][0] if shape.a_rows.axes else 1
-    if shape.a_batches.size * rows * shape.a_depth.size * shape.columns <= _TINY_PRODUCT:
+    if surely_at_least(_TINY_PRODUCT, shape.a_batches.size * rows * shape.a_depth.size * shape.columns):
         return Tile(1, min(shape.columns, 2 * lanes), lanes, line, True)
     # Arm multiplies by a lane of a register, so each row's factor takes one.
     is_arm, candidates = target.arch == "aarch64", []
-    for vectors in range(1, 1 + min(-(-shape.columns // lanes), target.vector_registers // 8 + (lanes * size < 64))):
+    for vectors in range(
+        1, 1 + min(-(-hint(shape.columns) // lanes), target.vector_registers // 8 + (lanes * size < 64))
+    ):
         spare = target.vector_registers - vectors - (4 if is_arm else 1 if target.has_fma else 2)
-        columns = min(shape.columns, vectors * lanes)
+        columns = min(shape.columns, vectors * lanes) if is_known(shape.columns) else vectors * lanes
+        overhangs = not surely_at_least(shape.columns, columns)
         for height in range(1, 1 + min(14, spare // vectors)):
-            candidates += [Tile(height, columns, lanes, line, True)] * (height <= line)
-            candidates += [Tile(height, columns, lanes, rows, False)] * (
-                line < rows and height <= min(rows, _SCATTERED_HEIGHT)
-            )
+            is_short = height > 1 and not surely_at_least(rows, height)
+            if height == 1 or surely_at_least(line, height):
+                candidates.append(Tile(height, columns, lanes, line, True, False, overhangs))
+            if (line != rows or is_short) and height <= min(hint(rows), _SCATTERED_HEIGHT):
+                candidates.append(Tile(height, columns, lanes, rows, False, is_short, overhangs))
 
     def cycles(tile: Tile) -> float:
-        tiles, panels = rows // tile.line * -(-tile.line // tile.height), -(-shape.columns // tile.columns)
+        tiles, panels = map(hint, _tile_counts(shape, tile))
         # The right operand comes from the second level of the cache, and rows a page apart share a set in the first.
-        crowded = tile.height > 8 and shape.a_rows.last_stride * size % 4096 == 0
+        crowded = tile.height > 8 and divides(4096, shape.a_rows.last_stride * size)
         each = tile.cycles + tile.vectors / 8 + tile.height / 16 + (0 if tile.is_even else 0.5) + 4 * crowded
         return tiles * panels * each
 

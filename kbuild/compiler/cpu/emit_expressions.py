@@ -12,6 +12,7 @@ from kbuild.compiler.llvm import conversions, elementwise, vector_memory
 from kbuild.compiler.llvm.builder import Lines, Value
 from kbuild.compiler.llvm.index_math import Index, as_value, plus, times
 from kbuild.description.dtypes import INT64
+from kbuild.description.sizes import is_known, surely_at_least
 
 T = TypeVar("T")
 _POINTERS_IN_REGISTERS = 10
@@ -22,7 +23,7 @@ class Lanes(NamedTuple):
 
     dim: int
     width: int
-    used: int
+    used: Index
 
 
 _SCALAR = Lanes(0, 1, 1)
@@ -138,12 +139,14 @@ class Evaluator:
             vector_memory.load(self.address(buffer, access), element, stride, used, width), buffer.dtype
         )
 
-    def store(self, buffer: Buffer, access: Access, value: Value, streams: list[Value] | None = None) -> None:
-        """With `streams`, the store bypasses the cache and joins them."""
+    def store(
+        self, buffer: Buffer, access: Access, value: Value, streams: list[Value] | None = None, bypasses: int = 1
+    ) -> None:
+        """With `streams`, the store joins them, and bypasses the cache in each call in which `bypasses` is 1."""
         stride, used = (access.strides[self.lanes.dim], self.lanes.used) if value.lanes > 1 else (1, 1)
         address, value = self.address(buffer, access), conversions.to_stored(value)
-        if streams is not None and used == value.lanes and used * buffer.dtype.size >= 16:
-            vector_memory.stream(address, value, streams)
+        if streams is not None and used == value.lanes and value.lanes * buffer.dtype.size >= 16:
+            vector_memory.stream(address, value, streams, bypasses)
             streams.append(address)
         else:
             vector_memory.store(address, value, stride, used)
@@ -156,7 +159,7 @@ class Evaluator:
         if term.kind == nodes.APPLY:
             operands = [self._value(x) if lanes is _SCALAR else self.vector(x) for x in term.operands]
             last = term.operands[-1]
-            known = last.detail if last.kind == nodes.CONSTANT else None
+            known = last.detail if last.kind == nodes.CONSTANT and is_known(last.detail) else None
             return elementwise.apply(term.detail, operands, last.dtype, term.dtype, known)
         if term.kind == nodes.CONSTANT:
             return conversions.constant(self.code, term.detail, term.dtype)
@@ -180,10 +183,15 @@ class Evaluator:
             return inside, inside.select(index, 0) * term.detail.stride
 
         inside, shift = self._once((term, "index"), indices.dims, checked)
-        if shift.lanes == 1:
-            found = vector_memory.load(code.offset(base, shift, element), element, stride, lanes.used, lanes.width)
-        else:
-            held = enumerate(vector_memory.positions(lanes.used, lanes.width))
-            pointers = (code.offset(base, plus(shift.lane(lane), n * stride), element) for lane, n in held)
-            found = code.pack([code.load(pointer, element) for pointer in pointers], lanes.width)
+
+        def load() -> list[Value]:
+            if shift.lanes == 1:
+                return [vector_memory.load(code.offset(base, shift, element), element, stride, lanes.used, lanes.width)]
+            held = enumerate(vector_memory.held_positions(lanes.used, lanes.width))
+            pointers = (code.offset(base, plus(shift.lane(lane), times(n, stride)), element) for lane, n in held)
+            return [code.pack([code.load(pointer, element) for pointer in pointers], lanes.width)]
+
+        if surely_at_least(term.detail.limit, 1):
+            return inside.select(load()[0], 0)
+        (found,) = code.when(as_value(code, term.detail.limit) > 0, load, [code.constant(0, element, lanes.width)])
         return inside.select(found, 0)

@@ -6,12 +6,24 @@ from typing import NamedTuple
 
 from kbuild.compiler.cpu.emit_expressions import Evaluator, Lanes
 from kbuild.compiler.cpu.frame import Frame, Task
+from kbuild.compiler.cpu.traffic import outgrows_cache
 from kbuild.compiler.ir.layout import Access
 from kbuild.compiler.ir.nest import Nest, Store
 from kbuild.compiler.llvm import conversions, elementwise
 from kbuild.compiler.llvm.builder import Value
-from kbuild.compiler.llvm.index_math import Index, as_value, count, digits, least, plus, power_of_two_above, times
+from kbuild.compiler.llvm.index_math import (
+    Index,
+    as_value,
+    count,
+    count_if_any,
+    digits,
+    least,
+    plus,
+    power_of_two_above,
+    times,
+)
 from kbuild.description.dtypes import FLOAT32
+from kbuild.description.sizes import is_known, surely_at_least
 
 LONGEST_FLOAT_CHAIN = 64  # a longer sum of float32 is kept in float64
 _UNROLLED_WEIGHT = 48
@@ -44,19 +56,24 @@ class _Span(NamedTuple):
 class TiledLoops:
     unrolls = True
 
-    def __init__(self, nest: Nest, tiling: Tiling) -> None:
+    def __init__(self, nest: Nest, tiling: Tiling, fills_vector: bool = False) -> None:
+        """With `fills_vector`, the loops are run only if their vector dimension is at least as long as a vector."""
         self.nest, self.tiling = nest, tiling
         loops, extent = tiling.loops, nest.extents[tiling.vector]
         self._outer = max((position + 1 for position, dim in enumerate(loops) if dim in nest.kept), default=0)
         self._in_memory = next((dim for dim in loops[: self._outer] if dim in nest.reduced), None)
-        self._width = min(tiling.width, power_of_two_above(extent))
+        self._width = min(tiling.width, power_of_two_above(extent)) if is_known(extent) else tiling.width
         # Stepping back to end on a whole vector saves a second copy of the body.
         repeatable = tiling.vector in nest.kept and not nest.in_place and self._in_memory is None
-        self._steps_back = repeatable and extent > self._width
-        self._rest = 0 if self._steps_back else extent % self._width
+        self._steps_back = (
+            repeatable and extent != self._width and (fills_vector or surely_at_least(extent, self._width))
+        )
+        rest = 0 if self._steps_back else extent % self._width
+        self._rest, self._masks_rest = (rest, False) if is_known(rest) else (0, True)
         self._ends = [*nest.extents]
         self._ends[tiling.vector] -= self._rest
-        self.tile_counts = [max(1, -(-self._ends[dim] // tile)) for dim, tile in tiling.grid]
+        self._bypasses = outgrows_cache(nest) if tiling.streamed else 0
+        self.tile_counts = [-(-self._ends[dim] // tile) or 1 for dim, tile in tiling.grid]
 
     def task(self, cycles: float) -> Task:
         return Task(self._emit, math.prod(self.tile_counts), cycles, self.nest.buffers)
@@ -75,7 +92,7 @@ class TiledLoops:
 
     def _span(self, position: int, first: Index, stop: Index) -> None:
         (dim, tile), tiles = self.tiling.grid[position], self.tile_counts[position]
-        if tiles > 1:
+        if tiles != 1:
             end = times(stop, tile) if self._ends[dim] % tile == 0 else least(times(stop, tile), self._ends[dim])
             has_rest = dim == self.tiling.vector and self._rest and isinstance(stop, Value)
             self.spans[dim] = _Span(times(first, tile), end, stop >= tiles if has_rest else stop == tiles)
@@ -116,14 +133,27 @@ class TiledLoops:
         def partial() -> list[Value]:
             return evaluator.at({dim: extent - rest}, lambda: step(carried), Lanes(dim, power_of_two_above(rest), rest))
 
+        if self._masks_rest:
+            end = plus(start, as_value(self.code, stop - start) & -width)
+            return self._masked_loop(end, stop, step, count_if_any(self.code, start, end, width, whole, carried))
         if not shift and isinstance(start, int) and isinstance(stop, int) and self._is_short(stop - start):
             for index in range(start, stop, width):
                 carried = whole(index, carried, hoists=True)
-        elif extent >= width:
+        elif not is_known(extent) or extent >= width:
             carried = count(self.code, start - shift if shift else start, stop, width, whole, carried)
         if not rest:
             return carried
         return self.code.when(is_last, partial, carried) if isinstance(is_last, Value) else partial()
+
+    def _masked_loop(self, start: Index, stop: Index, step: Step, carried: list[Value]) -> list[Value]:
+        """For the rest of an unknown extent, one register at a time."""
+        dim, width = self.tiling.vector, min(self._width, self.code.target.vector_bytes // self.nest.element_size)
+
+        def some(index: Index, now: list[Value]) -> list[Value]:
+            lanes = Lanes(dim, width, least(stop - index, width))
+            return self.evaluator.at({dim: index}, lambda: step(now), lanes)
+
+        return count_if_any(self.code, start, stop, width, some, carried)
 
     def _is_short(self, length: int) -> bool:
         """Whether straight code for the innermost loop is no slower to compile than the loop."""
@@ -216,7 +246,7 @@ class TiledLoops:
         for store, x in evaluator.values():
             if not store.reduction:
                 alike = streams.setdefault(store.buffer.dtype.size, []) if store in self.tiling.streamed else None
-                evaluator.store(store.buffer, store.access, x, alike)
+                evaluator.store(store.buffer, store.access, x, alike, self._bypasses)
             else:
                 used = evaluator.lanes.used if self.tiling.vector in self.nest.reduced else x.lanes
                 following.append(
@@ -234,6 +264,8 @@ class TiledLoops:
             lanes = min(self._width, self.code.target.vector_bytes // nest.element_size)
             chain //= self._width
         dtype = store.term.dtype
-        long_sum = store.reduction == "ReduceSum" and dtype == FLOAT32 and chain > LONGEST_FLOAT_CHAIN
+        long_sum = (
+            store.reduction == "ReduceSum" and dtype == FLOAT32 and not surely_at_least(LONGEST_FLOAT_CHAIN, chain)
+        )
         identity = elementwise.identity_of(store.reduction, dtype)
         return self.code.constant(identity, "double" if long_sum else conversions.held_element(dtype), lanes)

@@ -1,21 +1,22 @@
 """Schedules every stage, and gathers the tasks into the functions that a kernel runs one after the other."""
 
+import functools
 import itertools
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
-from kbuild.compiler.cpu import schedules
+from kbuild.compiler.cpu import empty_stages, schedules
 from kbuild.compiler.cpu.frame import Frame, Task
 from kbuild.compiler.cpu.plan import MOST_THREADS
 from kbuild.compiler.ir.nest import Nest
 from kbuild.compiler.ir.nodes import Buffer
-from kbuild.compiler.ir.stages import Stage, signature
+from kbuild.compiler.ir.stages import Stage, points_of, signature
 from kbuild.compiler.llvm import conversions
 from kbuild.compiler.llvm.builder import FUNCTION_LINES, Code, Value
-from kbuild.compiler.llvm.index_math import Index
-from kbuild.compiler.llvm.target import Target
+from kbuild.compiler.llvm.index_math import Index, quotient
 from kbuild.compiler.passes import plan_memory
+from kbuild.description.sizes import hint, is_known, larger, smaller
 
 _LAUNCH_CYCLES = 16_000  # less work than this is done before other threads have woken
 _WAKING_CYCLES = 40_000  # for each thread, in the middle of a model, where it may be asleep
@@ -23,6 +24,7 @@ _SHARE_CYCLES = 3_000  # for each thread that is already running
 _PIECE_CYCLES = 200_000  # a longer share is cut into pieces, so that a fast thread can take some from a slow one
 _PRIVATE_BYTES, _LEAST_THREADS = 16 << 20, 16  # fewer threads than the most are used if their buffers would need more
 _SMALL_TASK_CYCLES = 2_000  # a call would cost more than a copy of its code
+_TICKS = 1 << 12  # in a cycle, so that the time for one point of a stage is a whole number
 
 
 class Step(NamedTuple):
@@ -33,10 +35,13 @@ class Step(NamedTuple):
 
 
 class Program(NamedTuple):
-    ir: str
+    """Where the stages have unknown sizes, so may its numbers."""
+
     steps: list[Step]
     shared_bytes: int
     private_bytes: int
+    launches: int  # 1 if the work is enough for threads, and else 0
+    threads: int  # the most that any step can use
     worthwhile_threads: int
     schedules: list[str]
     block_dim: int  # the most blocks that one step shares out
@@ -48,8 +53,23 @@ class _Work(NamedTuple):
     stage: Stage
     key: Hashable  # equal for tasks that differ only in their buffers
 
+    @property
+    def ticks(self) -> int:
+        """Its time, which is a size of its own if the stage's are unknown."""
+        points = points_of(self.stage)
+        if is_known(points):
+            return round(self.task.cycles * _TICKS)
+        return points * round(self.task.cycles * _TICKS / hint(points))
 
-def write_program(levels: list[list[Stage]], target: Target, pinned: str | None = None) -> Program:
+
+def _in_units(cycles: int, works: Iterable[_Work]) -> int:
+    """How many times the tasks take so many cycles."""
+    return sum(work.ticks for work in works) // (cycles * _TICKS)
+
+
+def write_program(code: Code, levels: list[list[Stage]], pinned: str | None = None, prefix: str = "step") -> Program:
+    """The names of its steps' functions start with `prefix`."""
+    target = code.target
     names: set[str] = set()
     phases: list[list[_Work]] = []  # the tasks of one phase do not depend on one another
     is_alone = len(levels) == 1 and len(levels[0]) == 1
@@ -57,16 +77,18 @@ def write_program(levels: list[list[Stage]], target: Target, pinned: str | None 
         sequences = []
         for stage in stages:
             name, tasks = schedules.choose(stage, target, pinned)
+            tasks = empty_stages.guarded(stage, tasks, target)
             names.add(name)
             shape = None if is_alone else signature(stage)
             sequences.append([_Work(task, stage, (shape, position)) for position, task in enumerate(tasks)])
         phases += [list(filter(None, phase)) for phase in itertools.zip_longest(*sequences)]
-    writer = _Writer(Code(target), phases)
+    writer = _Writer(code, phases, prefix)
     return Program(
-        writer.code.text(),
         writer.steps,
         writer.shared_bytes,
         writer.private_bytes,
+        writer.launches,
+        writer.threads,
         writer.worthwhile_threads,
         sorted(names),
         writer.block_dim,
@@ -75,9 +97,9 @@ def write_program(levels: list[list[Stage]], target: Target, pinned: str | None 
 
 
 def _threads_for(phase: list[_Work]) -> int:
-    divisible = [work.task for work in phase if work.task.blocks > 1]
-    blocks, cycles = max((task.blocks for task in divisible), default=1), sum(task.cycles for task in divisible)
-    return max(1, min(blocks, int(cycles / _SHARE_CYCLES)))
+    divisible = [work for work in phase if work.task.blocks != 1]
+    blocks = functools.reduce(larger, (work.task.blocks for work in divisible), 1)
+    return larger(1, smaller(blocks, _in_units(_SHARE_CYCLES, divisible)))
 
 
 def _is_long(*works: _Work) -> bool:
@@ -85,30 +107,32 @@ def _is_long(*works: _Work) -> bool:
 
 
 class _Writer:
-    def __init__(self, code: Code, phases: list[list[_Work]]) -> None:
-        self.code = code
+    def __init__(self, code: Code, phases: list[list[_Work]], prefix: str) -> None:
+        self.code, self._prefix = code, prefix
         self.steps: list[Step] = []
         self._lay_out(phases)
         self._repeats = Counter(work.key for phase in phases for work in phase)
         self._functions: dict[Hashable, str] = {}
-        shared = [work.task for phase in phases if _threads_for(phase) > 1 for work in phase if work.task.blocks > 1]
-        cycles = sum(task.cycles for task in shared)
-        with_room = max(_LEAST_THREADS, _PRIVATE_BYTES // max(1, self.private_bytes))
-        most = 1 if cycles < _LAUNCH_CYCLES else min(MOST_THREADS, with_room)
-        self.worthwhile_threads = max(1, min(most, int(cycles / _WAKING_CYCLES)))
-        self.block_dim = min(2**31 - 1, max(task.blocks for task in shared)) if most > 1 else 1
+        shared = [work for phase in phases if _threads_for(phase) != 1 for work in phase if work.task.blocks != 1]
+        self.launches = smaller(1, _in_units(_LAUNCH_CYCLES, shared))
+        with_room = larger(_LEAST_THREADS, _PRIVATE_BYTES // larger(1, self.private_bytes))
+        most = larger(1, self.launches * smaller(MOST_THREADS, with_room))
+        self.worthwhile_threads = larger(1, smaller(most, _in_units(_WAKING_CYCLES, shared)))
+        self.block_dim = min(2**31 - 1, max(hint(work.task.blocks) for work in shared)) if most != 1 else 1
         serial: list[_Work] = []
         for phase in phases:
-            threads = min(most, _threads_for(phase))
+            threads = smaller(most, _threads_for(phase))
             if threads == 1:
                 serial += phase
                 continue
             self._add_steps(serial + [work for work in phase if work.task.blocks == 1], 1)
-            self._add_steps([work for work in phase if work.task.blocks > 1], threads)
+            self._add_steps([work for work in phase if work.task.blocks != 1], threads)
             serial = []
         self._add_steps(serial, 1)
         if not self.steps:
             self._add_step([], 1)
+        known = all(is_known(step.threads) for step in self.steps)
+        self.threads = max(step.threads for step in self.steps) if known else most
 
     def _lay_out(self, phases: list[list[_Work]]) -> None:
         used = [[buffer for work in phase for buffer in work.task.buffers] for phase in phases]
@@ -117,7 +141,7 @@ class _Writer:
         for work in itertools.chain.from_iterable(phases):
             offsets, size = plan_memory.place([[buffer for buffer in work.task.buffers if buffer.is_private]])
             self._offsets |= offsets
-            self.private_bytes = max(self.private_bytes, size)
+            self.private_bytes = larger(self.private_bytes, size)
         buffers = dict.fromkeys(itertools.chain.from_iterable(used))
         self._tables = {x: conversions.table(self.code, x.values, x.dtype) for x in buffers if x.values is not None}
 
@@ -135,7 +159,7 @@ class _Writer:
 
     def _add_step(self, waiting: list[_Work], threads: int) -> None:
         """Takes tasks from the end of `waiting` until its function is long enough."""
-        code, name = self.code, f"step{len(self.steps)}"
+        code, name = self.code, f"{self._prefix}{len(self.steps)}"
         taken: list[_Work] = []
 
         def body() -> None:
@@ -143,20 +167,20 @@ class _Writer:
             # A long task has a step to itself, so that its threads' shares and a profile are its own.
             while waiting and code.length < limit and not (taken and _is_long(taken[-1], waiting[-1])):
                 taken.append(waiting.pop())
-                if threads > 1:
+                if threads != 1:
                     self._emit_share(taken[-1])
                 else:
                     self._emit(taken[-1], 0, taken[-1].task.blocks)
 
         code.function(f"void @{name}(ptr %arguments, ptr %shared, ptr %private, i64 %share, i64 %shares)", body)
-        pieces = int(sum(work.task.cycles for work in taken) / _PIECE_CYCLES) if threads > 1 else 1
-        pieces = min([pieces, *(work.task.most_pieces for work in taken)])
-        self.steps.append(Step(name, threads, max(1, pieces), [work.stage for work in taken]))
+        pieces = smaller(_in_units(_PIECE_CYCLES, taken), min(x.task.most_pieces for x in taken)) if threads != 1 else 1
+        self.steps.append(Step(name, threads, larger(1, pieces), [work.stage for work in taken]))
 
     def _emit_share(self, work: _Work) -> None:
         share, shares = (Value(self.code, name, "i64") for name in ("%share", "%shares"))
         start = share * work.task.blocks
-        first, stop = start.binary("udiv", shares), (start + work.task.blocks).binary("udiv", shares)
+        bounds = [start, start + work.task.blocks]
+        first, stop = self.code.when(shares > 1, lambda: [quotient(x, shares) for x in bounds], bounds)
         self.code.only_if(first < stop, lambda: self._emit(work, first, stop))
 
     def _emit(self, work: _Work, first: Index, stop: Index) -> None:

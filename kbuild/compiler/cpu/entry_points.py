@@ -1,10 +1,12 @@
 """The two entry points of a static kernel. They allocate its workspace and run its steps in order.
 
-They are the same for every kernel and follow a plan that lies just after them, so LLVM compiles them only once.
+They are the same for every kernel and follow a plan that lies just after them, so LLVM compiles them only once. A
+kernel of unknown sizes makes its plan on each call, and hands it to `plan_follower`.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from typing import NamedTuple
 
 from kbuild.compiler.cpu import plan, syscalls, team
 from kbuild.compiler.cpu.elf import Image, SharedData
@@ -21,15 +23,21 @@ LAUNCH, ALLOCATE, RELEASE, OBSERVE = CALLBACKS = range(4)
 _UNOBSERVED_CYCLES = 100  # a shorter kernel would be slowed just by looking for a profiler
 _MOST_THREADS = 2048  # below the first block of any of glibc's heaps
 
-Launch = Callable[[Value, Value], object]
+
+class _Callbacks(NamedTuple):
+    """What a calling convention offers."""
+
+    launch: Callable[[Value, Value], object]  # a task, with its data
+    allocate: Callable[[Value], Value]
+    release: Callable[[Value, Value], object]  # a block, with its size
 
 
-def static_image(name: str, program: Program, target: Target) -> Image:
+def static_image(name: str, ir: str, program: Program, target: Target) -> Image:
     entries = entry_points(target._replace(fast_math=False))
     start = len(entries.code)
-    own = link(codegen.object_code(program.ir, target), start + plan.size_of(len(program.steps)))
+    own = link(codegen.object_code(ir, target), start + plan.size_of(len(program.steps)))
     steps = [plan.Step(own.functions[step.name].start - start, step.threads, step.pieces) for step in program.steps]
-    threads = max(step.threads for step in steps)
+    threads = program.threads
     sizes = (program.shared_bytes, program.private_bytes)
     table = plan.packed(plan.Header(0, *sizes, threads, program.worthwhile_threads, len(steps)), steps)
     needs_plan = threads > 1 or len(steps) > 1 or any(sizes)
@@ -37,8 +45,11 @@ def static_image(name: str, program: Program, target: Target) -> Image:
     if not needs_plan and program.cycles < _UNOBSERVED_CYCLES:
         first = own.functions[program.steps[0].name]
     exports = {f"{name}_kernel": first, name: entries.functions["second"]}
-    runtime = SharedData(RUNTIME_TABLE, 8 * len(CALLBACKS), start) if name != RUNTIME_TABLE else None
-    return Image(target.arch, entries.code + table + own.code, exports, runtime)
+    return Image(target.arch, entries.code + table + own.code, exports, runtime_table(exports, start))
+
+
+def runtime_table(exports: Container[str], plan_start: int) -> SharedData | None:
+    return None if RUNTIME_TABLE in exports else SharedData(RUNTIME_TABLE, 8 * len(CALLBACKS), plan_start)
 
 
 @functools.cache
@@ -46,10 +57,22 @@ def entry_points(target: Target) -> Linked:
     code = Code(target)
     code.lines.append("@plan = external hidden constant i64")
     table = Value(code, "@plan", "ptr")
-    member = team.define_member(code, table)
+    member = team.define_member(code)
     code.function("void @first(ptr %arguments)", lambda: _first_convention(table, member))
     code.function("void @second(ptr %callbacks, ptr %threads, ptr %tensors)", lambda: _second_convention(table, member))
     code.function("void @direct(ptr %arguments)", lambda: _directly(table))
+    return link(codegen.object_code(code.text(), target), end_symbol="plan")
+
+
+@functools.cache
+def plan_follower(target: Target) -> Linked:
+    """`follow(plan, arguments)`. What lies after it is a plan with no steps, which leads to the runtime."""
+    code = Code(target)
+    code.lines.append("@plan = external hidden constant i64")
+    member = team.define_member(code)
+    code.function(
+        "void @follow(ptr %plan, ptr %arguments)", lambda: _with_any_callbacks(Value(code, "%plan", "ptr"), member)
+    )
     return link(codegen.object_code(code.text(), target), end_symbol="plan")
 
 
@@ -74,16 +97,36 @@ def _first_convention(table: Value, member: Value) -> None:
     code = table.code
     arguments = Value(code, "%arguments", "ptr")
 
+    _follow_plan(table, arguments, member, _from_runtime(table), _given_callbacks(arguments))
+
+
+def _given_callbacks(arguments: Value) -> _Callbacks:
+    code = arguments.code
+
     def callback(position: int) -> str:
         return code.load(code.offset(code.load(arguments, "ptr"), position, "ptr"), "ptr").name
 
-    _follow_plan(
-        table,
-        arguments,
-        member,
+    return _Callbacks(
         launch=lambda task, state: code.invoke(callback(LAUNCH), [task, state, code.constant(0, "i32")], "i32"),
         allocate=lambda size: code.invoke(callback(ALLOCATE), [size], "ptr"),
         release=lambda block, _: code.invoke(callback(RELEASE), [block]),
+    )
+
+
+def _launch_alone(task: Value, state: Value) -> None:
+    task.code.invoke(task.name, [task.code.constant(0, "i32"), task.code.constant(1, "i32"), state], "i32")
+
+
+def _with_any_callbacks(table: Value, member: Value) -> None:
+    """The first convention, in which the callbacks may be null. A profiler knows only the steps of static kernels."""
+    code = table.code
+    arguments, runtime = Value(code, "%arguments", "ptr"), _from_runtime(Value(code, "@plan", "ptr"))
+    runtime[OBSERVE] = Value(code, "null", "ptr")
+    own = _Callbacks(_launch_alone, syscalls.map_pages, syscalls.unmap_pages)
+    code.only_if(
+        code.load(arguments, "ptr").is_null(),
+        lambda: _follow_plan(table, arguments, member, runtime, own),
+        lambda: _follow_plan(table, arguments, member, runtime, _given_callbacks(arguments)),
     )
 
 
@@ -106,24 +149,19 @@ def _second_convention(table: Value, member: Value) -> None:
     def launch(task: Value, state: Value) -> None:
         code.only_if(
             with_sizes,
-            lambda: code.invoke(task.name, [code.constant(0, "i32"), code.constant(1, "i32"), state], "i32"),
+            lambda: _launch_alone(task, state),
             lambda: code.invoke(code.load(callbacks, "ptr").name, [task, state, state, thread_count], "i32"),
         )
 
     arguments = code.offset(with_sizes.select(callbacks, tensors), -1, "ptr")
-    _follow_plan(table, arguments, member, launch, syscalls.map_pages, syscalls.unmap_pages)
+    _follow_plan(
+        table, arguments, member, _from_runtime(table), _Callbacks(launch, syscalls.map_pages, syscalls.unmap_pages)
+    )
 
 
-def _follow_plan(
-    table: Value,
-    arguments: Value,
-    member: Value,
-    launch: Launch,
-    allocate: Callable[[Value], Value],
-    release: Callable[[Value, Value], object],
-) -> None:
-    """`launch`, `allocate` and `release` are the caller's."""
-    code, runtime = table.code, _from_runtime(table)
+def _follow_plan(table: Value, arguments: Value, member: Value, runtime: list[Value], callbacks: _Callbacks) -> None:
+    """Each word that is set in `runtime` takes the place of the caller's callback."""
+    code, (launch, allocate, release) = table.code, callbacks
     team.observe(runtime[OBSERVE], table, 0)
     threads = plan.read_header(table, "threads")
     needed = plan.read_header(table, "shared_bytes") + threads * plan.read_header(table, "private_bytes")

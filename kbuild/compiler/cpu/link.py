@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from kbuild.compiler.cpu import elf
@@ -16,8 +17,13 @@ class Linked(NamedTuple):
     functions: Mapping[str, range]  # where each one is, counted from the start of the whole image
 
 
-def link(data: bytes, start: int = 0, end_symbol: str | None = None) -> Linked:
-    """The code will lie `start` bytes into its image, and `end_symbol` names what follows it. No other is undefined."""
+def link(
+    data: bytes, start: int = 0, end_symbol: str | None = None, placed: Mapping[str, int] = MappingProxyType({})
+) -> Linked:
+    """The code will lie `start` bytes into its image.
+
+    Of the symbols that it does not define, `end_symbol` names what follows it, and the others are `placed` already.
+    """
     header = elf.HEADER.unpack_from(data)
     machine, table, count = header[2], header[6], header[12]
     sections = [elf.Section(*row) for row in elf.SECTION.iter_unpack(data[table : table + count * elf.SECTION.size])]
@@ -38,9 +44,9 @@ def link(data: bytes, start: int = 0, end_symbol: str | None = None) -> Linked:
     addresses, functions = [], {}
     for name_at, info, _, section_number, value, size in elf.SYMBOL.iter_unpack(contents(symbol_table)):
         name = strings[name_at : strings.index(0, name_at)].decode()
-        if name and not section_number and name != end_symbol:
+        if name and not section_number and name != end_symbol and name not in placed:
             raise LinkError(f"the object needs the outside symbol {name!r}; this is a fault in kbuild")
-        addresses.append(starts.get(section_number, end) + value)
+        addresses.append(starts.get(section_number, placed.get(name, end)) + value)
         if info == elf.GLOBAL_FUNCTION:
             functions[name] = range(addresses[-1], addresses[-1] + size)
 

@@ -1,4 +1,4 @@
-"""The table that a static kernel's entry points follow: its workspace, and its steps in order."""
+"""The table that a kernel's entry points follow: its workspace, and its steps in order."""
 
 import struct
 from typing import NamedTuple

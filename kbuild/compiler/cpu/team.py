@@ -14,7 +14,7 @@ from kbuild.compiler.llvm.index_math import Index, as_value, count
 # The state of one call is in cache lines: the call's pointers, the count of finished shares, and then each thread's
 # claims. A claim is the number, counted from 1, of the last step in which that share was taken.
 _LINE = f"[{MOST_PIECES} x i64]"
-_ARGUMENTS, _WORKSPACE, _OBSERVER = range(3)
+_POINTERS = 4  # the plan, the arguments, the workspace and the observer
 _FINISHED, _CLAIMS = 1, 2
 _PATIENCE = 32  # polls before a thread takes another's share, whose data is in the other's cache
 _POLLS_BEFORE_YIELDING = 4096
@@ -24,7 +24,7 @@ def start_call(plan: Value, arguments: Value, workspace: Value, observer: Value)
     """The state of a call, which is the `data` of `member`."""
     code = plan.code
     state = code.stack(f"[{_CLAIMS + MOST_THREADS} x {_LINE}]", 64)
-    for position, pointer in ((_ARGUMENTS, arguments), (_WORKSPACE, workspace), (_OBSERVER, observer)):
+    for position, pointer in enumerate((plan, arguments, workspace, observer)):
         code.store(code.offset(state, position, "ptr"), pointer)
     zeros, lines = code.constant(0, "i64", MOST_PIECES), read_header(plan, "threads") + _CLAIMS
     count(code, _FINISHED, lines, 1, lambda line, _: code.store(code.offset(state, line, _LINE), zeros))
@@ -49,11 +49,12 @@ def run_alone(plan: Value, arguments: Value, workspace: Value, observer: Value) 
     count(code, 0, read_header(plan, "steps"), 1, step)
 
 
-def define_member(code: Code, plan: Value) -> Value:
+def define_member(code: Code) -> Value:
     """The task that `launch` gives to each thread."""
 
     def body() -> None:
         thread, launched = (Value(code, name, "i32").convert("zext", "i64") for name in ("%id", "%count"))
+        plan = code.load(Value(code, "%state", "ptr"), "ptr")
         team = launched.intrinsic("smin", read_header(plan, "threads"))
         code.only_if(thread < team, lambda: _Member(plan, Value(code, "%state", "ptr"), thread, team).run())
 
@@ -66,7 +67,7 @@ class _Member:
         self._code = code = plan.code
         self._plan, self._state, self._thread, self._team = plan, state, thread, team
         self._arguments, self._workspace, self._observer = (
-            code.load(code.offset(state, position, "ptr"), "ptr") for position in (_ARGUMENTS, _WORKSPACE, _OBSERVER)
+            code.load(code.offset(state, position, "ptr"), "ptr") for position in range(1, _POINTERS)
         )
         own = read_header(plan, "shared_bytes") + thread * read_header(plan, "private_bytes")
         self._private, self._finished = code.offset(self._workspace, own, "i8"), code.offset(state, _FINISHED, _LINE)

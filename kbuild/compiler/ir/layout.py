@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from kbuild.description.sizes import divides, hint, split, surely_at_least
+
 
 def dense_strides(shape: Sequence[int]) -> list[int]:
     strides = [1] * len(shape)
@@ -18,9 +20,9 @@ def outer_extents(extents: Sequence[int], parts: int) -> list[int] | None:
     for extent in extents:
         if parts == 1:
             break
-        if extent % parts and parts % extent:
+        if not divides(parts, extent) and not divides(extent, parts):
             return None
-        taken.append(min(extent, parts))
+        taken.append(parts if divides(parts, extent) else extent)
         parts //= taken[-1]
     return taken if parts == 1 else None
 
@@ -30,6 +32,10 @@ class Access(NamedTuple):
 
     offset: int
     strides: tuple[int, ...]
+
+    @property
+    def likely(self) -> "Access":
+        return Access(hint(self.offset), tuple(map(hint, self.strides)))
 
 
 class SplitNeededError(Exception):
@@ -66,6 +72,11 @@ class Layout(NamedTuple):
     def last_stride(self) -> int:
         return self.axes[-1][1] if self.axes else 0
 
+    @property
+    def likely(self) -> "Layout":
+        """With a guess in the place of each unknown size."""
+        return Layout(tuple((hint(extent), hint(stride)) for extent, stride in self.axes), hint(self.offset))
+
     def cut(self, parts: int) -> tuple["Layout", "Layout"]:
         """Where each of so many equal parts starts, and the layout of the first. `outer_extents` must allow it."""
         extents, strides = [extent for extent, _ in self.axes], [stride for _, stride in self.axes]
@@ -87,21 +98,22 @@ class Layout(NamedTuple):
         offset, strides = self.offset, [0] * len(extents)
         position, rests = access.offset, [abs(stride) for stride in access.strides]
         for extent, step in reversed(self.axes):
-            position, start = divmod(position, extent)
+            position, start = split(position, extent)
             offset += start * step
             least = greatest = start
             for dim, count in enumerate(extents):
-                rests[dim], digit = divmod(rests[dim], extent)
+                rests[dim], digit = split(rests[dim], extent)
                 if not digit:
                     continue
-                if extent % digit == 0 and count > extent // digit and count % (extent // digit) == 0:
-                    raise SplitNeededError(dim, extent // digit)
-                if access.strides[dim] < 0:
+                inner, left_over = split(extent, digit)
+                if not left_over and count != inner and divides(inner, count):
+                    raise SplitNeededError(dim, inner)
+                if access.strides[dim] != abs(access.strides[dim]):
                     least -= digit * (count - 1)
                     strides[dim] -= digit * step
                 else:
                     greatest += digit * (count - 1)
                     strides[dim] += digit * step
-            if least < 0 or greatest >= extent:
+            if not (surely_at_least(least, 0) and surely_at_least(extent - 1, greatest)):
                 return None
         return Access(offset, tuple(strides))

@@ -1,5 +1,6 @@
 """A loop nest: stores and reductions over one space, with every view folded into the address of a load."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from kbuild.compiler.ir.nodes import Buffer, Node
 from kbuild.compiler.llvm.conversions import computed_size
 from kbuild.compiler.llvm.elementwise import weight_of
 from kbuild.description.dtypes import BOOL, DType
+from kbuild.description.sizes import hint, is_known
 
 
 class Sink(NamedTuple):
@@ -76,6 +78,13 @@ class Nest:
     @property
     def buffers(self) -> list[Buffer]:
         return [term.buffer for term in self.terms if term.buffer] + [store.buffer for store in self.stores]
+
+    @functools.cached_property
+    def likely(self) -> "Nest":
+        """The same with a guess in the place of each unknown size, for a schedule to judge speed by."""
+        if is_known(self.size, *(stride for term in self.loads for stride in term.access.strides)):
+            return self
+        return self.moved([hint(extent) for extent in self.extents], lambda buffer, access: (buffer, access.likely))
 
     def weight(self, dim: int) -> int:
         """Roughly, the instructions for one vector along `dim`."""

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from kbuild.compiler.ir.layout import Layout
 from kbuild.description.dtypes import DType, Number
+from kbuild.description.sizes import hint
 
 # Computed where they are used, unless the planner stores them.
 CONSTANT = "constant"  # detail: the one value of all its elements
@@ -103,6 +104,12 @@ class Contraction(NamedTuple):
     b_depth: int  # a stride
     b_columns: int  # a stride
     columns: int
+
+    @property
+    def likely(self) -> "Contraction":
+        """With a guess in the place of each unknown size."""
+        left = (self.a_batches.likely, self.a_rows.likely, self.a_depth.likely)
+        return Contraction(*left, self.b_batches.likely, hint(self.b_depth), hint(self.b_columns), hint(self.columns))
 
 
 class Result(NamedTuple):

@@ -62,6 +62,19 @@ def writes_of(stage: Stage) -> list[Buffer]:
     return plain + [store.buffer for nest in nests_of(stage) for store in nest.stores]
 
 
+def buffers_of(stage: Stage) -> set[Buffer]:
+    return {*writes_of(stage), *(buffer for buffer, _ in reads_of(stage))}
+
+
+def points_of(stage: Stage) -> int:
+    """How often its innermost loops go round, if they take one element at a time."""
+    if isinstance(stage, Tiled):
+        return sum(map(points_of, stage.body))
+    if isinstance(stage, Nest):
+        return stage.size
+    return stage.result.size * (stage.detail.a_depth.size if isinstance(stage.detail, Contraction) else 1)
+
+
 def writes_in_place(stage: Stage) -> bool:
     return isinstance(stage, Nest) and stage.in_place
 

@@ -1,6 +1,5 @@
 """Cuts a nest or a product into tiles along its outermost loops."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 
 from kbuild.compiler.ir import nodes
@@ -8,6 +7,7 @@ from kbuild.compiler.ir.layout import Access, Layout, dense_strides, outer_exten
 from kbuild.compiler.ir.nest import Nest, Store, Term
 from kbuild.compiler.ir.nodes import Buffer, Contraction
 from kbuild.compiler.ir.stages import Loops, Routine, nests_of
+from kbuild.description.sizes import common_divisor, larger, smaller, surely_at_least
 
 # From a buffer and where each tile starts in it, a buffer that stands for the current tile's view of it.
 Window = Callable[[Buffer, Layout], Buffer]
@@ -64,8 +64,9 @@ def _grain(buffer: Buffer, outer: Axes, inner: Axes, offset: int) -> int:
     parts = 1
     for position, (extent, stride) in enumerate(outer):
         reaches = [step * (count - 1) for count, step in (*outer[position + 1 :], *inner)]
-        first, last = (offset + sum(pick(0, reach) for reach in reaches) for pick in (min, max))
-        if stride * extent * parts != buffer.size or first < 0 or last >= stride:
+        first, last = (offset + sum(pick(0, reach) for reach in reaches) for pick in (smaller, larger))
+        is_inside = surely_at_least(first, 0) and surely_at_least(stride - 1, last)
+        if stride * extent * parts != buffer.size or not is_inside:
             break
         parts *= extent
     return parts
@@ -77,7 +78,7 @@ def one_tile(stage: Loops, tiles: int, window: Window) -> Loops:
         return _tile_of_nest(stage, tiles, window)
     shape = stage.detail
     assert isinstance(shape, Contraction)
-    batches = min(tiles, shape.a_batches.size)
+    batches = common_divisor(tiles, shape.a_batches.size)
     (a_starts, a_batches), (b_starts, b_batches) = shape.a_batches.cut(batches), shape.b_batches.cut(batches)
     row_starts, rows = shape.a_rows.cut(tiles // batches)
     b_starts = _joined(b_starts.axes, [(tiles // batches, 0)])
@@ -138,11 +139,6 @@ def combining_nest(partials: Sequence[Buffer], results: Sequence[Store]) -> Nest
     """Reduces buffers of [parts, size] into the results, of `size`."""
     size = results[0].buffer.size
     parts = partials[0].size // size
-    extents, along, into = ([parts, size], (size, 1), (0, 1)) if size > 1 else ([parts], (1,), (0,))
+    extents, along, into = ([parts, size], (size, 1), (0, 1)) if size != 1 else ([parts], (1,), (0,))
     terms = [Term(nodes.MEMORY, buffer.dtype, access=Access(0, along), buffer=buffer) for buffer in partials]
     return Nest(extents, terms, [Store(x, to.buffer, Access(0, into), to.reduction) for x, to in zip(terms, results)])
-
-
-def divisors(number: int) -> list[int]:
-    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
-    return sorted({*small, *(number // n for n in small)})

@@ -3,9 +3,8 @@
 No optimiser runs on the result: what is written here is what the code generator gets.
 """
 
-import re
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from kbuild.compiler.llvm.target import Target
 
@@ -193,7 +192,7 @@ class Code:
         self._top_level: Lines = self.lines
         self._declarations: dict[str, str] = {}
         self._tables: dict[str, str] = {}
-        self._allocations: Lines = []
+        self._prologue: Lines = []  # of the function that is being written
         self.length = 0  # the names made so far, which is about the number of instructions
 
     def fresh(self, prefix: str) -> str:
@@ -240,11 +239,11 @@ class Code:
     def stack(self, kind: str, alignment: int = 16) -> Value:
         """Room for one value of this LLVM type, for as long as the function runs."""
         name = self.fresh("%v")
-        self._allocations.append(f"{name} = alloca {kind}, align {alignment}")
+        self._prologue.append(f"{name} = alloca {kind}, align {alignment}")
         return Value(self, name, "ptr")
 
     def offset(self, pointer: Value, index: "Value | int", element: str) -> Value:
-        if isinstance(index, int):
+        if not isinstance(index, Value):
             if not index:
                 return pointer
             index = self.constant(index, "i64")
@@ -278,32 +277,19 @@ class Code:
         self, header: str, body: Callable[[], object], result: str | None = "void", attributes: str = ""
     ) -> None:
         """Defines a function whose code `body` emits. It returns `result`, or if that is None, what `body` does."""
-        outer, self.lines, self._allocations = (self.lines, self._allocations), [], []
+        outer, self.lines, self._prologue = (self.lines, self._prologue), [], []
         returned = body()
         result = result or str(returned)
         self._top_level.append(
             [
                 f"define dso_local {header} nounwind {attributes or 'align 64'} {{",
-                self._allocations,
+                self._prologue,
                 self.lines,
                 f"ret {result}",
                 "}",
             ]
         )
-        self.lines, self._allocations = outer
-
-    def outline(self, body: Callable[[], object], outside: Mapping[str, Value]) -> None:
-        """Runs `body` in a function of its own. `outside` holds, by name, the values that it may use from this one."""
-        outer, self.lines, self._allocations = (self.lines, self._allocations), [], []
-        body()
-        flat: list[str] = []
-        _flatten([self._allocations, self.lines], flat)
-        self.lines, self._allocations = outer
-        name, text = self.fresh("@part"), "\n".join(flat)
-        passed = [outside[used] for used in dict.fromkeys(re.findall(r"%v\d+", text)) if used in outside]
-        self._top_level.append(f"define internal void {name}({', '.join(map(str, passed))}) nounwind {{")
-        self._top_level += [text, "ret void", "}"]
-        self.invoke(name, passed)
+        self.lines, self._prologue = outer
 
     def trap(self) -> None:
         self.call("llvm.trap", (), "void")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from kbuild.compiler.llvm import conversions, vector_memory
 from kbuild.compiler.llvm.builder import Value
+from kbuild.compiler.llvm.index_math import Index
 from kbuild.compiler.llvm.math import FAST_FUNCTIONS, FUNCTIONS, constant_power
 from kbuild.description.dtypes import BOOL, DType, Number
 from kbuild.description.graph import COMPARISONS, TRANSCENDENTAL
@@ -79,10 +80,12 @@ def fold(reduction: str, x: Value, dtype: DType, lanes: int) -> Value:
     return x
 
 
-def accumulate(reduction: str, total: Value, x: Value, dtype: DType, used: int) -> Value:
+def accumulate(reduction: str, total: Value, x: Value, dtype: DType, used: Index) -> Value:
     """Takes the `used` elements of `x` into a running total, which may have other lanes and a wider type."""
     identity = identity_of(reduction, dtype)
-    if used < x.lanes:
+    if isinstance(used, Value):
+        x = vector_memory.first_lanes(used, x.lanes).select(x, identity)
+    elif used < x.lanes:
         x = x.code.vector(vector_memory.first_holders(used, x.lanes), "i1").select(x, identity)
     x = vector_memory.extend(fold(reduction, x, dtype, total.lanes), total.lanes, identity)
     return combine(reduction, total, x.convert("fpext", total.element), dtype)

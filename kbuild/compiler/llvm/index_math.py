@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from kbuild.compiler.ir.layout import Layout
 from kbuild.compiler.llvm.builder import Code, Value
+from kbuild.description.sizes import smaller
 
 Index = Value | int  # an i64
 
@@ -23,7 +24,17 @@ def times(index: Index, factor: Index) -> Index:
 def least(left: Index, right: Index) -> Index:
     if isinstance(left, Value):
         return left.intrinsic("smin", right)
-    return right.intrinsic("smin", left) if isinstance(right, Value) else min(left, right)
+    return right.intrinsic("smin", left) if isinstance(right, Value) else smaller(left, right)
+
+
+def quotient(number: Value, divisor: Index) -> Value:
+    """Of numbers that are not negative. Some x86 cores take a hundred cycles to divide 64 bits by a variable."""
+    if isinstance(divisor, int) or number.code.target.arch != "x86_64":
+        return number.binary("udiv", divisor)
+    wide = number.like(divisor)
+    short = number.convert("trunc", "i32").binary("udiv", wide.convert("trunc", "i32").intrinsic("umax", 1))
+    is_long = (number | wide).compare("ugt", 2**32 - 1)
+    return number.code.when(is_long, lambda: [number.binary("udiv", wide)], [short.convert("zext", "i64")])[0]
 
 
 def digits(index: Index, radices: Sequence[int]) -> list[Index]:
@@ -33,9 +44,9 @@ def digits(index: Index, radices: Sequence[int]) -> list[Index]:
         if radix == 1:
             found.append(0)
         else:
-            quotient = index.binary("udiv", radix) if isinstance(index, Value) else index // radix
-            found.append(index - quotient * radix)
-            index = quotient
+            outer = quotient(index, radix) if isinstance(index, Value) else index // radix
+            found.append(index - outer * radix)
+            index = outer
     return [index, *reversed(found)] if radices else []
 
 
@@ -64,6 +75,20 @@ def count(
         return [index, *following], index < stop
 
     return code.repeat([as_value(code, start), *carried], iteration)[1:]
+
+
+def count_if_any(
+    code: Code,
+    start: Index,
+    stop: Index,
+    step: int,
+    body: Callable[[Index, list[Value]], Sequence[Value] | None],
+    carried: Sequence[Value] = (),
+) -> list[Value]:
+    """As `count`, over a range that may be empty."""
+    if isinstance(start, int) and isinstance(stop, int):
+        return count(code, start, stop, step, body, carried) if start < stop else list(carried)
+    return code.when(as_value(code, start) < stop, lambda: count(code, start, stop, step, body, carried), carried)
 
 
 def power_of_two_above(number: int) -> int:

@@ -28,6 +28,11 @@ class Target(NamedTuple):
         return 1 << (19 if self.vector_bytes == 64 else 18)
 
     @property
+    def has_fast_masks(self) -> bool:
+        """Whether a load or store of some lanes is as quick as one of all."""
+        return self.vector_bytes == 64
+
+    @property
     def has_fma(self) -> bool:
         return self.arch != "x86_64" or "fma" in self.features
 

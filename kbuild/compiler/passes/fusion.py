@@ -12,6 +12,7 @@ from kbuild.compiler.ir.stages import Loops, Routine
 from kbuild.compiler.passes.costs import CostModel
 from kbuild.compiler.passes.groups import Group, Reads, cuts_of, judge
 from kbuild.compiler.passes.materialise import materialise
+from kbuild.description.sizes import divides
 
 _NEIGHBOURS = 4  # of the earlier readers of a tensor, only the latest are tried
 
@@ -121,7 +122,7 @@ class Fusion:
             sinks.append(Sink(product, result, Layout.dense(product.size)))
         in_registers = Buffer(product.dtype, product.size)
         epilogue = self._nest(group, sinks, {product: in_registers})
-        if epilogue and epilogue.extents[-1] % product.detail.columns:  # a view of a view has cut the rows
+        if epilogue and not divides(product.detail.columns, epilogue.extents[-1]):  # a view of a view has cut the rows
             self.culprits.append(product)
         return Routine(product.detail, operands, in_registers, epilogue)
 

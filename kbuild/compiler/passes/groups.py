@@ -12,6 +12,7 @@ from kbuild.compiler.ir.nodes import Contraction, Node
 from kbuild.compiler.passes.costs import CostModel
 from kbuild.compiler.passes.materialise import is_turned, own_weight
 from kbuild.compiler.passes.merge_graph import Vertex
+from kbuild.description.sizes import divides, hint, surely_at_least
 
 Load = tuple[Node, tuple[Layout, ...]]  # a node in memory, and the views that it is read through
 _COPY_AVOIDED = 1 << 60
@@ -94,8 +95,8 @@ def _obstacle(a: Group, b: Group) -> str:
                 return "one reads the other's result in another order"
         if producer.in_place and not consumer.in_place and any(x is not producer for x in consumer.after):
             return "a write into an input comes last, and the other has readers"
-    cuts = sorted(a.cuts | b.cuts)
-    if a.is_alone or b.is_alone or any(outer % inner for inner, outer in itertools.pairwise(cuts)):
+    cuts = sorted(a.cuts | b.cuts, key=hint)
+    if a.is_alone or b.is_alone or not all(itertools.starmap(divides, itertools.pairwise(cuts))):
         return "no loops fit the shapes of both"
     if a.reduction and b.reduction and a.reduction != b.reduction:
         return "they reduce along different axes"
@@ -105,12 +106,15 @@ def _obstacle(a: Group, b: Group) -> str:
         return "a product, scan or scatter has loops of its own"
     if a.reduction or b.reduction or a.in_place or b.in_place:
         return "a product's epilogue can neither reduce nor write into an input"
-    return "the product's rows do not fit the other's loops" if cuts and cuts[0] % routine.detail.columns else ""
+    if not surely_at_least(routine.detail.a_depth.size, 1):
+        return "the product may have no terms"
+    fits = not cuts or divides(routine.detail.columns, cuts[0])
+    return "" if fits else "the product's rows do not fit the other's loops"
 
 
 def _drawback(a: Group, b: Group, costs: CostModel) -> str:
     """Why one loop would be slower."""
-    weight, is_long = a.weight + b.weight, a.size >= costs.long_stream
+    weight, is_long = a.weight + b.weight, hint(a.size) >= costs.long_stream
     if weight > costs.most_weight:
         return "the loop's body would be too long"
     if a.in_place and b.in_place:
@@ -119,7 +123,7 @@ def _drawback(a: Group, b: Group, costs: CostModel) -> str:
     if a.is_turned != b.is_turned and turns_slowly:
         return "one transposes, which needs a light loop"
     computed = a.computed | b.computed
-    streams = sum(node.size >= costs.long_stream and node not in computed for node, _ in a.loads | b.loads)
+    streams = sum(hint(node.size) >= costs.long_stream and node not in computed for node, _ in a.loads | b.loads)
     return "the loop would read too many tensors at once" if is_long and streams > costs.most_streams else ""
 
 
@@ -128,9 +132,9 @@ def _saving(a: Group, b: Group, costs: CostModel) -> float:
     if (a.in_place and b.in_place) or (costs.recomputes and (a.in_place or b.in_place)):
         return _COPY_AVOIDED
     passed = [x for one, other in ((a, b), (b, a)) for x, _ in one.loads if x in other.computed]
-    saved = sum((3 if node.kind == nodes.ROUTINE else 2) * node.size * node.dtype.size for node in passed)
+    saved = sum((3 if node.kind == nodes.ROUTINE else 2) * hint(node.size) * node.dtype.size for node in passed)
     if a.routine or b.routine:  # an epilogue's loads are slower than a plain loop's
         return saved
     shared = [node for node, views in b.loads if (node, views) in a.loads]
-    saved += sum(node.size * node.dtype.size for node in shared if 4 * node.size >= a.size)
-    return saved or (a.size < costs.long_stream and a.level == b.level and bool(shared))
+    saved += sum(hint(node.size) * node.dtype.size for node in shared if 4 * hint(node.size) >= hint(a.size))
+    return saved or (hint(a.size) < costs.long_stream and a.level == b.level and bool(shared))

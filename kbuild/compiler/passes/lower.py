@@ -10,6 +10,7 @@ from kbuild.compiler.ir.nodes import Buffer, Contraction, Dataflow, Node, Result
 from kbuild.compiler.llvm.elementwise import WITHOUT_NAN, identity_of
 from kbuild.description.dtypes import PART_OF, DType, Number
 from kbuild.description.graph import ELEMENTWISE, REDUCTIONS, Graph, Op, Shape, Tensor
+from kbuild.description.sizes import differs, hint
 
 
 def lower(graph: Graph) -> Dataflow:
@@ -27,8 +28,10 @@ def _part_layouts(tensor: Tensor) -> list[Layout]:
     return [Layout.dense(tensor.size)]
 
 
-def _broadcast_strides(source: Shape, shape: Shape, strides: Sequence[int] = ()) -> list[int]:
-    own = [0 if extent == 1 else stride for extent, stride in zip(source, strides or dense_strides(source))]
+def _broadcast_strides(source: Shape, shape: Shape) -> list[int]:
+    """An unknown extent that meets another may turn out to be a 1, so its stride depends on the call."""
+    axes = zip(source, shape[len(shape) - len(source) :], dense_strides(source))
+    own = [stride * (extent != 1 if extent == wanted else differs(extent, 1)) for extent, wanted, stride in axes]
     return [0] * (len(shape) - len(source)) + own
 
 
@@ -46,7 +49,7 @@ class _Lowering:
         for op in graph.ops:
             self._parts[op.output.id] = self._lower(op)
         wanted = [
-            (output.source, _buffer_for(output.declared, position), False)
+            (output.source, _buffer_for(output.source, position), False)
             for position, output in enumerate(graph.outputs, len(inputs))
             if output.source
         ]
@@ -123,8 +126,8 @@ class _Lowering:
     def _move(self, op: Op, operands: Sequence[Node]) -> Node:
         x, source, shape = operands[0], op.inputs[0].shape, op.output.shape
         strides = dense_strides(source)
-        if op.name == "Reshape":
-            return x
+        if op.name == "Reshape":  # a view only where the two sizes are unknown, and written differently
+            return self._view(x, Layout.dense(op.output.size))
         if op.name == "BroadcastTo":
             return self._broadcast(x, source, shape)
         if op.name == "Transpose":
@@ -209,9 +212,8 @@ class _Lowering:
             self._broadcast(b, (*right[:-2], 1, depth, columns), space),
         )
         shape = (*batches, rows, 1, columns)
-        if (
-            _operand(b, right, batches, _is_strided_matrix).rows.last_stride == 1
-        ):  # sum along the axis that is contiguous in memory
+        # Sums along the axis that is contiguous in memory.
+        if _operand(b, right, batches, _is_strided_matrix).rows.last_stride == 1:
             swapped = Layout.of((math.prod(batches) * rows, columns, depth), (depth * columns, 1, columns))
             lefts, rights = self._view(lefts, swapped), self._view(rights, swapped)
             space, shape = (*batches, rows, columns, depth), (*batches, rows, columns, 1)
@@ -250,7 +252,7 @@ def _contraction(op: Op, a: Node, b: Node) -> tuple[tuple[Node, ...], Contractio
 
 def _has_long_runs(x: _Operand) -> bool:
     """Windows with their channels outermost are better copied: the innermost loop would be a few taps long."""
-    return len(x.columns.axes) < 2 or x.columns.axes[-1][0] >= 8 or x.columns.axes[0][1] != 1
+    return len(x.columns.axes) < 2 or hint(x.columns.axes[-1][0]) >= 8 or x.columns.axes[0][1] != 1
 
 
 def _is_strided_matrix(x: _Operand) -> bool:

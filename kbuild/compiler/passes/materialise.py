@@ -12,6 +12,7 @@ from kbuild.compiler.ir import nodes
 from kbuild.compiler.ir.nodes import Dataflow, Node
 from kbuild.compiler.llvm.elementwise import weight_of
 from kbuild.compiler.passes.costs import CostModel
+from kbuild.description.sizes import hint
 
 _CHEAP_BEHIND_VIEW = 64  # where each element is still computed about once
 _CHEAP_TO_REPEAT = 4  # behind a view that reads each element many times
@@ -26,7 +27,7 @@ def own_weight(node: Node) -> int:
 
 def is_turned(node: Node) -> bool:
     """Whether it is a large view that walks across the rows of its source."""
-    if node.kind != nodes.VIEW or node.size < _TURNED_ELEMENTS or abs(node.detail.last_stride) <= 4:
+    if node.kind != nodes.VIEW or hint(node.size) < _TURNED_ELEMENTS or abs(hint(node.detail.last_stride)) <= 4:
         return False
     return any(stride == 1 for _, stride in node.detail.axes)
 
@@ -59,7 +60,7 @@ class _Materialiser:
         """What a reader takes into its own expression."""
         if node not in self.stored:
             return self._expressions[node]
-        return _Expression(1, frozenset([node] * (node.size >= self._costs.long_stream)))
+        return _Expression(1, frozenset([node] * (hint(node.size) >= self._costs.long_stream)))
 
     def _expression(self, node: Node) -> _Expression:
         parts = list(map(self._seen, node.operands))
@@ -100,10 +101,10 @@ class _Materialiser:
 
     def _is_too_heavy_behind(self, view: Node) -> bool:
         source = view.operands[0]
-        found = self._seen(source)
+        found, size, source_size = self._seen(source), hint(view.size), hint(source.size)
         if source.kind == nodes.VIEW == view.kind:  # such as transposed weights, which every pixel would gather again
-            is_strided = abs(source.detail.last_stride) > 1 and view.detail.last_stride == 1
-            return is_strided and view.size >= max(4 * source.size, _TURNED_ELEMENTS)
+            is_strided = abs(hint(source.detail.last_stride)) > 1 and view.detail.last_stride == 1
+            return is_strided and size >= max(4 * source_size, _TURNED_ELEMENTS)
         if source.size == 1 or found.weight <= 2:
             return False
         if view.kind == nodes.LOOKUP:
@@ -111,6 +112,6 @@ class _Materialiser:
         if is_turned(view) and any(x.kind == nodes.ROUTINE and self._uses[x] == 1 for x in found.streams):
             return True  # it is free as the product's epilogue
         row, stride = view.detail.axes[-1] if view.detail.axes else (1, 0)
-        is_hoisted = stride == 0 and row >= 32
-        repeats = view.size >= 2 * source.size and view.size > 1024 and not is_hoisted
+        is_hoisted = stride == 0 and hint(row) >= 32
+        repeats = size >= 2 * source_size and size > 1024 and not is_hoisted
         return found.weight > (_CHEAP_TO_REPEAT if repeats else _CHEAP_BEHIND_VIEW)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from kbuild.compiler.ir.nest import Nest
 from kbuild.compiler.ir.nodes import Buffer
 from kbuild.compiler.ir.stages import Stage, reads_of, writes_in_place, writes_of
+from kbuild.description.sizes import hint
 
 _SMALL_NEST = 1 << 16  # elements; threads wait for one another after each level, which counts for less work than this
 
@@ -42,7 +43,7 @@ def order(stages: Sequence[Stage]) -> list[list[Stage]]:
 
 def _shrinks(stage: Stage) -> bool:
     read, written = {buffer for buffer, _ in reads_of(stage)}, set(writes_of(stage))
-    taken, made = (sum(x.nbytes for x in some if x.is_scratch) for some in (read - written, written - read))
+    taken, made = (sum(hint(x.nbytes) for x in some if x.is_scratch) for some in (read - written, written - read))
     return 0 < taken >= 2 * made
 
 
@@ -50,7 +51,7 @@ def _levels(ordered: list[Stage], producers: dict[Stage, list[Stage]]) -> list[l
     levels: list[list[Stage]] = []
     joinable: set[Stage] = set()
     for stage in ordered:
-        is_small = isinstance(stage, Nest) and stage.size <= _SMALL_NEST
+        is_small = isinstance(stage, Nest) and hint(stage.size) <= _SMALL_NEST
         if not (is_small and joinable and joinable.isdisjoint(producers[stage])):
             levels.append([])
             joinable = set()

@@ -16,6 +16,7 @@ from kbuild.description.graph import (
     Shape,
     Tensor,
 )
+from kbuild.description.sizes import hint
 
 
 def rewrite(graph: Graph, fast_math: bool = False) -> Graph:
@@ -75,7 +76,11 @@ class _Reciprocals(_Rewriter):
     """Multiplies by the reciprocal of a divisor that serves many elements. This changes the rounding."""
 
     def improve(self, op: Op) -> Tensor | None:
-        if op.name != "Div" or op.output.dtype not in (FLOAT32, FLOAT64) or op.inputs[1].size * 4 > op.output.size:
+        if (
+            op.name != "Div"
+            or op.output.dtype not in (FLOAT32, FLOAT64)
+            or hint(op.inputs[1].size) * 4 > hint(op.output.size)
+        ):
             return None
         x, divisor = op.inputs
         return self.b.apply("Mul", x, self.b.apply("Div", self.b.constant([1], x.dtype, (1,)), divisor))

@@ -25,7 +25,7 @@ def plan_stages(dataflow: Dataflow, costs: CostModel) -> Staging:
             assert not isolated.issuperset(fusion.culprits)
             isolated.update(fusion.culprits)
             continue
-        levels = order(tile(fusion.stages, costs))
+        levels = order(tile(fusion.stages, fusion.last_copies, costs))
         if not (overwritten := overwritten_too_soon(levels)):
             return Staging([*levels, list(fusion.last_copies)] if fusion.last_copies else levels, fusion)
         assert not deferred.issuperset(overwritten)

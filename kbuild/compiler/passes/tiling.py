@@ -13,9 +13,10 @@ from kbuild.compiler.ir import tiles
 from kbuild.compiler.ir.layout import outer_extents
 from kbuild.compiler.ir.nest import Nest
 from kbuild.compiler.ir.nodes import Buffer, Contraction
-from kbuild.compiler.ir.stages import Loops, Routine, Stage, Tiled, reads_of, writes_of
+from kbuild.compiler.ir.stages import Loops, Routine, Stage, Tiled, buffers_of, points_of, reads_of, writes_of
 from kbuild.compiler.passes.costs import CostModel
 from kbuild.compiler.passes.merge_graph import Vertex
+from kbuild.description.sizes import common_divisor, divides, divisors, hint, surely_at_least
 
 _LARGE_BYTES = 1 << 17  # a smaller buffer stays in the cache anyway
 _MOST_STAGES = 24
@@ -35,9 +36,9 @@ class _Candidate(Vertex):
         self.reads, self.writes = {buffer for buffer, _ in reads_of(stage)}, set(writes_of(stage))
         self.grains: dict[Buffer, int] = {}
         for buffer, grain in tiles.grains(stage):
-            self.grains[buffer] = math.gcd(grain, self.grains.get(buffer, 0))
+            self.grains[buffer] = common_divisor(grain, self.grains.get(buffer, 0))
         self.has_product = isinstance(stage, Routine)
-        self.largest = max((x.nbytes for x, grain in self.grains.items() if grain > 1), default=0)
+        self.largest = max((hint(x.nbytes) for x, grain in self.grains.items() if grain != 1), default=0)
         self.is_small = _is_cached(stage) and not self.has_product
         self.counts = _tile_counts(stage, self.is_small)  # the numbers of tiles that suit every stage
         self.matrix_bytes = _matrix_bytes(stage)
@@ -47,7 +48,7 @@ class _Candidate(Vertex):
         self.body += other.body
         self.reads |= other.reads
         self.writes |= other.writes
-        self.grains |= {x: math.gcd(grain, self.grains.get(x, 0)) for x, grain in other.grains.items()}
+        self.grains |= {x: common_divisor(grain, self.grains.get(x, 0)) for x, grain in other.grains.items()}
         self.has_product |= other.has_product
         self.is_small &= other.is_small
         self.largest, self.matrix_bytes = max(self.largest, other.largest), self.matrix_bytes + other.matrix_bytes
@@ -56,58 +57,63 @@ class _Candidate(Vertex):
 def _matrix_bytes(stage: Loops) -> int:
     """Of a product's right operand, which every row of a tile meets."""
     if isinstance(stage, Routine) and isinstance(stage.detail, Contraction):
-        return stage.detail.a_depth.size * stage.detail.columns * stage.result.dtype.size
+        return hint(stage.detail.a_depth.size * stage.detail.columns) * stage.result.dtype.size
     return 0
 
 
 def _tile_counts(stage: Loops, is_small: bool) -> list[int]:
     if isinstance(stage, Nest):
-        counts = [n for n in tiles.divisors(math.prod(tiles.outer_loops(stage))) if n >= _LEAST_TILES]
+        counts = [n for n in divisors(math.prod(tiles.outer_loops(stage))) if hint(n) >= _LEAST_TILES]
         return [n for n in counts if tiles.can_cut(stage, n) and (is_small or _is_still_fast(stage, n))]
     if not isinstance(shape := stage.detail, Contraction):
         return []
-    batches, rows = shape.a_batches.size, shape.a_batches.size * shape.a_rows.size
-    counts = [n for n in tiles.divisors(rows) if n >= _LEAST_TILES_OF_PRODUCT]
-    return [n for n in counts if (n <= batches or rows >= n * _LEAST_ROWS) and tiles.can_cut(stage, n)]
+    batches, rows = hint(shape.a_batches.size), shape.a_batches.size * shape.a_rows.size
+    counts = [n for n in divisors(rows) if hint(n) >= _LEAST_TILES_OF_PRODUCT]
+    return [n for n in counts if hint(n) <= max(batches, hint(rows) // _LEAST_ROWS) and tiles.can_cut(stage, n)]
 
 
 def _is_still_fast(nest: Nest, count: int) -> bool:
     partial_results = count * nest.reductions[0].buffer.size if 0 in nest.reduced else 0
-    if nest.size < max(count * _LEAST_ELEMENTS, 16 * partial_results):
+    if hint(nest.size) < max(hint(count) * _LEAST_ELEMENTS, 16 * hint(partial_results)):
         return False
     # A transpose needs whole cache lines on both sides.
-    turned = [term.access.strides for term in nest.loads if abs(term.access.strides[-1]) > 1]
+    turned = [term.access.strides for term in nest.likely.loads if abs(term.access.strides[-1]) > 1]
     taken = outer_extents(nest.extents, count) or []
-    return not any(x[dim] == 1 and nest.extents[dim] < 16 * part for x in turned for dim, part in enumerate(taken))
+    return not any(
+        x[dim] == 1 and hint(nest.extents[dim]) < 16 * hint(part) for x in turned for dim, part in enumerate(taken)
+    )
 
 
 def _common_counts(a: _Candidate, b: _Candidate) -> list[int]:
     passed = (a.writes & b.reads) | (b.writes & a.reads)
-    grain = math.gcd(*(one.grains.get(buffer, 1) for buffer in passed for one in (a, b)))
-    return [count for count in a.counts if count in b.counts and grain % count == 0]
+    grain = common_divisor(*(one.grains.get(buffer, 1) for buffer in passed for one in (a, b)))
+    return [count for count in a.counts if count in b.counts and divides(count, grain)]
 
 
 def _judge(a: _Candidate, b: _Candidate, costs: CostModel) -> float | str:
+    """The bytes that would stay in the cache, or why the two stay apart."""
     if not a.counts or not b.counts or len(a.body) + len(b.body) > _MOST_STAGES:
         return "no tiles"
-    shared = [x for x, grain in b.grains.items() if math.gcd(grain, a.grains.get(x, 1)) >= _LEAST_TILES]
-    saved = sum(buffer.nbytes for buffer in shared if buffer.nbytes >= _LARGE_BYTES)
+    shared = [x for x, grain in b.grains.items() if hint(common_divisor(grain, a.grains.get(x, 1))) >= _LEAST_TILES]
+    saved = sum(hint(buffer.nbytes) for buffer in shared if _is_large(buffer))
     # A small stage, such as the root of each row's variance, saves nothing itself but lies between two that do.
     if not saved and not (shared and b.is_small and not a.is_small and a in b.before):
         return "nothing is saved"
     counts = _common_counts(a, b)
-    if not counts or max(a.largest, b.largest) > counts[-1] * costs.cache_bytes:
+    if not counts or max(a.largest, b.largest) > hint(counts[-1]) * costs.cache_bytes:
         return "no tiles"
     return saved if a.matrix_bytes + b.matrix_bytes <= costs.cache_bytes else "the matrices do not fit the cache"
 
 
-def tile(stages: Sequence[Loops], costs: CostModel) -> list[Stage]:
-    """Both lists have each stage after those that it reads."""
+def tile(stages: Sequence[Loops], later: Sequence[Loops], costs: CostModel) -> list[Stage]:
+    """`stages` and the result have each stage after those that it reads. `later` run after them all, and stay whole."""
     if len(stages) < 2 or not costs.cache_bytes or all(_is_cached(stage) for stage in stages):
+        return list(stages)
+    if not all(surely_at_least(points_of(stage), 1) for stage in stages):  # an empty stage has a guard of its own
         return list(stages)
     writers: dict[Buffer, list[_Candidate]] = defaultdict(list)
     readers: dict[Buffer, deque[_Candidate]] = defaultdict(lambda: deque(maxlen=_NEIGHBOURS))
-    users: Counter[Buffer] = Counter()
+    users = Counter(buffer for stage in later for buffer in buffers_of(stage))
     candidates = []
     for stage in stages:
         read = list(dict.fromkeys(buffer for buffer, _ in reads_of(stage)))
@@ -116,7 +122,7 @@ def tile(stages: Sequence[Loops], costs: CostModel) -> list[Stage]:
         users.update(candidate.reads | candidate.writes)
         for buffer in (buffer for buffer in writes_of(stage) if not buffer.is_input):
             writers[buffer].append(candidate)
-        neighbours = [other for buffer in read if buffer.nbytes >= _LARGE_BYTES for other in reversed(readers[buffer])]
+        neighbours = [other for buffer in read if _is_large(buffer) for other in reversed(readers[buffer])]
         for buffer in read:
             readers[buffer].append(candidate)
         candidate.merge_greedily(neighbours, functools.partial(_judge, costs=costs))
@@ -128,15 +134,19 @@ def tile(stages: Sequence[Loops], costs: CostModel) -> list[Stage]:
     return tiled
 
 
+def _is_large(buffer: Buffer) -> bool:
+    return hint(buffer.nbytes) >= _LARGE_BYTES
+
+
 def _is_cached(stage: Loops) -> bool:
-    return all(x.nbytes < _LARGE_BYTES for x in (*writes_of(stage), *(buffer for buffer, _ in reads_of(stage))))
+    return not any(map(_is_large, buffers_of(stage)))
 
 
 def _as_tiled(candidate: _Candidate, users: Counter[Buffer]) -> list[Stage]:
     """The tiled stage, and then the nests that combine its partial results."""
     aim = _TILE_BYTES_OF_PRODUCT if candidate.has_product else _TILE_BYTES
-    count = next((n for n in candidate.counts if candidate.largest <= n * aim), candidate.counts[-1])
-    inside = Counter(x for stage in candidate.body for x in {*writes_of(stage), *(y for y, _ in reads_of(stage))})
+    count = next((n for n in candidate.counts if candidate.largest <= hint(n) * aim), candidate.counts[-1])
+    inside = Counter(x for stage in candidate.body for x in buffers_of(stage))
     local = frozenset(x for x in candidate.writes if x.is_scratch and inside[x] == users[x])
     body: list[Loops] = []
     combining: list[Stage] = []

@@ -14,11 +14,4 @@ from kbuild.description.rules import (  # noqa: F401
 )
 from kbuild.description.rules.call import RULES, Call
 
-__all__ = ["FOR_UNKNOWN_EXTENTS", "RULES", "Call"]
-
-# The ops whose rules do no arithmetic on extents, or take care of unknown ones.
-FOR_UNKNOWN_EXTENTS = frozenset(
-    {name for name, function in RULES.items() if function.__module__ == elementwise.__name__}
-    | {"ReduceSum", "ReduceProd", "ReduceMax", "ReduceMin", "ReduceAll", "ReduceAny", "ElemAll", "ElemAny"}
-    | {"Reshape", "ExpandDims", "Squeeze", "BroadcastTo", "Transpose", "Assign", "ReLU"}
-)
+__all__ = ["RULES", "Call"]

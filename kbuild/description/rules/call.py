@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from kbuild.description.dtypes import DType
 from kbuild.description.errors import InvalidOpError, UnsupportedOpError
-from kbuild.description.graph import Tensor
+from kbuild.description.graph import Shape, Tensor
 from kbuild.description.json_reader import WrittenOp, constant_elements, dtype_of
 
 if TYPE_CHECKING:
@@ -20,7 +20,12 @@ class Call:
         self.op = op
         self.translation = translation
         self.b = translation.builder
-        self.shape = op.outputs[0].shape
+        self.declared_shape = op.outputs[0].shape  # as written, so with -1 for an unknown extent
+
+    @property
+    def shape(self) -> Shape:
+        """Of the first output, for an op whose operands do not tell it."""
+        return self.translation.shape_by_symbols(self.op.outputs[0])
 
     @property
     def dtype(self) -> DType:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from kbuild.description.builder import Builder
 from kbuild.description.errors import InvalidOpError
-from kbuild.description.graph import Shape, Tensor
+from kbuild.description.graph import UNKNOWN, Shape, Tensor
 from kbuild.description.rules.call import Call, rule
 from kbuild.description.rules.windows import (
     Slide,
@@ -20,6 +20,7 @@ from kbuild.description.rules.windows import (
     spread_back,
     windows,
 )
+from kbuild.description.sizes import hint
 
 _SAME = ("same", "SAME", 1)
 _LARGE_WEIGHTS, _MOST_TAPS = 1 << 15, 25
@@ -75,7 +76,7 @@ def _split_outputs(b: Builder, weights: Tensor, groups: int) -> Tensor:
 
 def _keeps_weights_in_place(call: Call, weights: Shape, pixels: int, groups: int) -> bool:
     """Deep in a network the weights outweigh the windows, so the windows are put in the weights' order instead."""
-    is_large = math.prod(weights) >= _LARGE_WEIGHTS and pixels <= 2 * weights[0]
+    is_large = math.prod(weights) >= _LARGE_WEIGHTS and hint(pixels) <= 2 * weights[0]
     return is_large and groups == 1 and 1 < weights[1] * weights[2] <= _MOST_TAPS and not is_channels_last(call)
 
 
@@ -103,7 +104,8 @@ def _conv2d(call: Call) -> Tensor:
 
 @rule("Conv2DBackpropInput", "Conv2DTranspose")
 def _input_gradient(call: Call) -> Tensor:
-    b, dy, weights, shape = call.b, call.b.widen(image(call, 0)), image(call, 1), image_shape(call, call.shape)
+    b, dy, weights = call.b, call.b.widen(image(call, 0)), image(call, 1)
+    shape = image_shape(call, call.shape if UNKNOWN in call.declared_shape[1:] else call.declared_shape)
     slides, groups = _slides(call, shape, weights.shape[1:3]), _groups(call, shape[3], weights.shape)
     if dy.shape[3] != weights.shape[0]:
         raise InvalidOpError(f"the gradient has {dy.shape[3]} channels, but the weights make {weights.shape[0]}")
@@ -126,9 +128,8 @@ def _from_each_tap(b: Builder, dy: Tensor, weights: Tensor, slides: Sequence[Sli
     by_tap = b.transpose(b.reshape(product, (pixels, channels, tall * wide)), (0, 2, 1))
 
     def total(seen: Sequence[Tensor], rows: range, columns: range) -> Tensor:
-        image = [range(extent) for extent in seen[0].shape[:3]]
         parts = (
-            b.slice(seen[0], [*image, range(i, i + 1), range(j, j + 1), range(start, start + channels)])
+            b.slice(seen[0], [None, None, None, range(i, i + 1), range(j, j + 1), range(start, start + channels)])
             for (i, row), (j, column) in itertools.product(enumerate(rows), enumerate(columns))
             for start in [(row * wide + column) * channels]
         )
@@ -156,8 +157,9 @@ def _weight_gradient(call: Call) -> Tensor:
     b, dy, x, shape = call.b, call.b.widen(image(call, 0)), image(call, 1), image_shape(call, call.shape)
     (outputs, tall, wide, inputs), groups = shape, _groups(call, x.shape[3], shape)
     seen = windows(b, b.widen(x), _slides(call, x.shape, (tall, wide)))
-    if dy.shape != (*seen.shape[:3], outputs):
+    if not b.can_match(dy.shape, (*seen.shape[:3], outputs)):
         raise InvalidOpError(f"a gradient of {list(call.op.inputs[0].shape)} does not fit the window's positions")
+    dy = b.reshape(dy, (*seen.shape[:3], outputs))
     if _keeps_weights_in_place(call, shape, pixels := math.prod(dy.shape[:3]), groups):
         product = b.matmul(b.swap_last_axes(b.reshape(dy, (pixels, outputs))), _by_channel(b, seen, pixels))
         return b.reshape(product, (outputs, inputs, tall, wide))

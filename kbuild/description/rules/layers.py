@@ -7,6 +7,7 @@ from kbuild.description.graph import Shape, Tensor
 from kbuild.description.rules.activations import sigmoid, softplus
 from kbuild.description.rules.call import Call, rule
 from kbuild.description.rules.formula import Term, formula, lowest, scalar
+from kbuild.description.sizes import UnknownSizeError, is_known
 
 _LAYER_NORM_GRAD_EPSILON = 1e-12  # whatever the forward op used
 
@@ -104,7 +105,10 @@ def _bias_grad(call: Call, dy: Term) -> Term:
 def _summed_to(x: Term, shape: Shape) -> Term:
     """Undoes a broadcast from `shape`."""
     extents = (1,) * (x.rank - len(shape)) + shape
-    return x.sum(axis for axis, extent in enumerate(extents) if extent != x.tensor.shape[axis])
+    axes = [axis for axis, extent in enumerate(extents) if extent != x.tensor.shape[axis]]
+    if not is_known(*(extents[axis] for axis in axes)):  # only the call would tell whether it was broadcast
+        raise UnknownSizeError
+    return x.sum(axes)
 
 
 @formula("MaximumGrad", "MinimumGrad", integers=True, parameters=2)
@@ -118,7 +122,7 @@ def _extreme_grad(call: Call, x: Term, y: Term, dz: Term) -> tuple[Term, Term]:
 @rule("EqualCount")
 def _count_equal(call: Call) -> Tensor:
     b, (x, y) = call.b, call.tensors(2)
-    if x.shape != y.shape:
+    if not b.can_match(x.shape, y.shape):
         raise InvalidOpError(f"{list(x.shape)} and {list(y.shape)} are not one shape")
     return b.reduce("ReduceSum", b.cast(b.apply("Equal", x, y), INT64), range(len(x.shape)))
 

@@ -3,22 +3,27 @@
 import itertools
 import math
 
-from kbuild.description.builder import Builder, as_indices, normal_axis, with_extent
+from kbuild.description.builder import Builder, Pick, as_indices, every, normal_axis, with_extent
 from kbuild.description.dtypes import INT32, INT64
 from kbuild.description.errors import InvalidOpError, UnsupportedOpError
 from kbuild.description.graph import UNKNOWN, Shape, Tensor, same_layout
 from kbuild.description.rules.call import Call, rule
 from kbuild.description.rules.fractal import FRACTAL_NZ, from_fractal, to_fractal
+from kbuild.description.sizes import UnknownSizeError, is_known, smaller, surely_at_least
+
+_OPEN_END = 2**31 - 1  # MindSpore writes this, or more, for the end of an axis whose size it does not know
 
 
 @rule("Reshape", "ExpandDims", "Squeeze", "Flatten", "EquivFormat")
 def _reshape(call: Call) -> Tensor:
-    x, shape, written = call.tensor(0), call.shape, call.op.inputs[0].shape
+    x, shape, written = call.tensor(0), call.declared_shape, call.op.inputs[0].shape
     if UNKNOWN in shape and same_layout(written, shape):
         extents = iter([n for n, declared in zip(x.shape, written) if declared == UNKNOWN])
         shape = tuple(next(extents) if n == UNKNOWN else n for n in shape)
-    elif shape.count(UNKNOWN) == 1 and UNKNOWN not in x.shape and 0 not in shape:
+    elif shape.count(UNKNOWN) == 1 and 0 not in shape:
         shape = tuple(x.size // -math.prod(shape) if n == UNKNOWN else n for n in shape)
+    else:
+        shape = call.shape
     result = call.b.reshape(x, shape)
     call.translation.share_storage(call.op.outputs[0].name, call.op.inputs[0].name)
     return result
@@ -26,7 +31,7 @@ def _reshape(call: Call) -> Tensor:
 
 @rule("BroadcastTo")
 def _broadcast(call: Call) -> Tensor:
-    x, shape = call.tensor(0), call.shape
+    x, shape = call.tensor(0), call.declared_shape
     if UNKNOWN in shape:
         if len(call.integers("shape", 1)) != len(shape):
             raise InvalidOpError("'shape' is not that of the declared output")
@@ -44,7 +49,8 @@ def _fill_with(call: Call) -> Tensor:
 
 @rule("ZerosLike", "ZerosLikeExt", "OnesLike")
 def _fill(call: Call) -> Tensor:
-    return call.b.full(call.shape, call.op.name == "OnesLike", call.dtype)
+    shape = call.tensor(0).shape if UNKNOWN in call.declared_shape else call.shape
+    return call.b.full(shape, call.op.name == "OnesLike", call.dtype)
 
 
 @rule("Tile")
@@ -70,7 +76,8 @@ def _repeat_each(call: Call) -> Tensor:
     extent = x.shape[axis]
     spaced = b.reshape(x, with_extent(x.shape, axis, extent, 1))
     repeated = b.broadcast(spaced, with_extent(x.shape, axis, extent, repeats))
-    return b.reshape(repeated, call.shape if len(call.shape) == 1 else with_extent(x.shape, axis, extent * repeats))
+    is_flat = len(call.declared_shape) == 1
+    return b.reshape(repeated, (repeated.size,) if is_flat else with_extent(x.shape, axis, extent * repeats))
 
 
 @rule("Transpose")
@@ -107,26 +114,45 @@ def _strided_slice(call: Call) -> Tensor:
     named_axes = sum(not (ellipsis or new_axis) for _, _, ellipsis, new_axis, _ in bits)
     if named_axes > len(x.shape) or sum(entry[2] for entry in bits) > 1:
         raise InvalidOpError(f"slices more axes than {list(x.shape)} has")
-    picks = [range(extent) for extent in x.shape]
+    picks = [every(extent) for extent in x.shape]
+    kept: list[int | None] = []  # the axis that each of the result's comes from
     axis = 0
     for begin, end, step, (open_begin, open_end, ellipsis, new_axis, shrink) in zip(begins, ends, steps, bits):
         if ellipsis:
-            axis += len(x.shape) - named_axes
-        elif not new_axis:
+            kept += range(axis, axis := axis + len(x.shape) - named_axes)
+        elif new_axis:
+            kept.append(None)
+        else:
             if shrink:
                 start = begin + x.shape[axis] if begin < 0 else begin
                 picks[axis] = range(start, start + 1)
             else:
-                picks[axis] = picks[axis][None if open_begin else begin : None if open_end else end : step]
+                picks[axis] = _picked(
+                    x.shape[axis], slice(None if open_begin else begin, None if open_end else end, step)
+                )
+                kept.append(axis)
             axis += 1
-    return call.b.slice(x, picks)
+    sliced = call.b.slice(x, picks)
+    if UNKNOWN not in call.declared_shape:
+        return sliced
+    return call.b.reshape(sliced, (*(1 if n is None else sliced.shape[n] for n in kept), *sliced.shape[axis:]))
+
+
+def _picked(extent: int, bounds: slice) -> Pick:
+    """An unknown axis can only be kept whole."""
+    is_whole = not bounds.start and bounds.step == 1 and (bounds.stop is None or bounds.stop >= _OPEN_END)
+    return None if is_whole and not is_known(extent) else range(extent)[bounds]
 
 
 @rule("Slice")
 def _slice(call: Call) -> Tensor:
     x, begins, sizes = call.tensor(0), call.integers("begin", 1), call.integers("size", 2)
     bounds = zip(begins, sizes, x.shape)
-    return call.b.slice(x, [range(begin, extent if size == -1 else begin + size) for begin, size, extent in bounds])
+    picks = [
+        every(n) if (begin, size) == (0, -1) else range(begin, n if size == -1 else begin + size)
+        for begin, size, n in bounds
+    ]
+    return call.b.slice(x, picks)
 
 
 @rule("Split")
@@ -135,6 +161,8 @@ def _split(call: Call) -> list[Tensor]:
     axis = normal_axis(call.integer("axis", 1, 0), len(x.shape))
     if any(len(output.shape) != len(x.shape) for output in call.op.outputs):
         raise InvalidOpError("must keep the rank of its input")
+    if any(output.shape[axis] == UNKNOWN for output in call.op.outputs):
+        raise UnknownSizeError
     bounds = [0, *itertools.accumulate(output.shape[axis] for output in call.op.outputs)]
     if bounds[-1] != x.shape[axis]:
         raise InvalidOpError(f"its outputs add up to {bounds[-1]} along an axis of {x.shape[axis]}")
@@ -189,7 +217,7 @@ def _gather(call: Call) -> Tensor:
     if not shared:
         return b.gather(x, indices, axis)
     shared += len(indices.shape) if shared < 0 else 0
-    if not 0 <= shared <= axis or x.shape[:shared] != indices.shape[:shared]:
+    if not 0 <= shared <= axis or not b.can_match(x.shape[:shared], indices.shape[:shared]):
         raise InvalidOpError(f"{list(x.shape)} and {list(indices.shape)} do not start with {shared} equal axes")
     picked = indices.shape[shared:]
     spread = b.reshape(indices, (*x.shape[:shared], *(1,) * (axis - shared), math.prod(picked)))
@@ -202,13 +230,14 @@ def _from_the_end(b: Builder, indices: Tensor, extent: int) -> Tensor:
     """A negative index counts from the end."""
     if indices.dtype.kind != "i":
         return indices
-    indices = b.cast(indices, INT64) if extent > indices.dtype.greatest else indices
+    indices = b.cast(indices, INT64) if not surely_at_least(indices.dtype.greatest, extent) else indices
     return b.select(b.apply("Less", indices, 0), b.apply("Add", indices, extent), indices)
 
 
 def _flat_positions(b: Builder, indices: Tensor, shape: Shape, axis: int) -> Tensor:
     """Each index names the element of `shape` that has its own place but along `axis`; -1 if it is out of range."""
-    if len(indices.shape) != len(shape) or any(n > shape[a] for a, n in enumerate(indices.shape) if a != axis):
+    others = [(n, extent) for other, (n, extent) in enumerate(zip(indices.shape, shape)) if other != axis]
+    if len(indices.shape) != len(shape) or not all(b.can_equal(smaller(n, extent), n) for n, extent in others):
         raise InvalidOpError(f"indices of {list(indices.shape)} do not fit {list(shape)}")
     indices = b.cast(as_indices(indices), INT64)
     position = b.constant([0], INT64)
@@ -271,9 +300,11 @@ def _scatter_by_coordinates(call: Call) -> Tensor:
 @rule("UnsortedSegmentSum")
 def _segment_sum(call: Call) -> Tensor:
     b, x, segments = call.b, call.tensor(0), call.tensor(1)
-    if x.shape[: len(segments.shape)] != segments.shape:
+    if not b.can_match(x.shape[: len(segments.shape)], segments.shape):
         raise InvalidOpError(f"the segments' shape {list(segments.shape)} is not the start of {list(x.shape)}")
-    count, row = call.shape[0], x.shape[len(segments.shape) :]
+    count, row = call.declared_shape[0], x.shape[len(segments.shape) :]
+    if count == UNKNOWN:
+        raise UnknownSizeError
     if call.integer("num_segments", 2, count) != count:
         raise InvalidOpError(f"'num_segments' is not the {count} of the declared output")
     updates = b.reshape(x, (segments.size, math.prod(row)))

@@ -6,9 +6,10 @@ import math
 from kbuild.description.builder import Builder, normal_axis, with_extent
 from kbuild.description.dtypes import BOOL, INT32, INT64, promote
 from kbuild.description.errors import InvalidOpError
-from kbuild.description.graph import REDUCTIONS, UNKNOWN, Tensor
+from kbuild.description.graph import REDUCTIONS, UNKNOWN, Tensor, as_written
 from kbuild.description.rules.call import Call, rule
 from kbuild.description.rules.formula import Term
+from kbuild.description.sizes import hint, surely_at_least
 
 
 def _axes(call: Call, x: Tensor) -> list[int]:
@@ -34,10 +35,7 @@ def _nan_only_first(b: Builder, name: str, x: Tensor, axes: list[int]) -> Tensor
 
 
 def _positions(b: Builder, x: Tensor, axis: int) -> Tensor:
-    if x.shape[axis] == UNKNOWN:
-        positions = b.add("Iota", (x,), (UNKNOWN,), INT64, axis=axis)
-        return b.reshape(positions, with_extent((1,) * len(x.shape), axis, UNKNOWN))
-    return b.iota(x.shape, axis, INT32 if x.shape[axis] < 2**31 else INT64)
+    return b.iota(x.shape, axis, INT32 if surely_at_least(INT32.greatest, x.shape[axis]) else INT64)
 
 
 @rule(*REDUCTIONS)
@@ -46,25 +44,32 @@ def _reduce(call: Call) -> Tensor:
     if call.flag("enable_atomic_add"):
         call.translation.atomic_sums.add(call.op.outputs[0].name)
     written = call.op.inputs[0].shape
-    as_large = written == call.shape if UNKNOWN in written else math.prod(call.shape) == x.size
+    as_large = written == call.declared_shape if UNKNOWN in written else math.prod(call.declared_shape) == x.size
     if call.flag("skip_mode", 3) and as_large:
         return x
     b, name, axes = call.b, call.op.name, _axes(call, x)
     x = b.cast(x, promote([x.dtype, call.dtype]))
     if call.is_for_gpu:  # where any NaN wins
         return _reduced(call, name, x, axes)
-    if not _compares_floats(name, x) or min(x.shape) < 1 or x.size < 256:
+    reduced = {normal_axis(axis, len(x.shape)) for axis in axes}
+    has_first = all(surely_at_least(x.shape[axis], 1) for axis in reduced)
+    if not _compares_floats(name, x) or not has_first or hint(x.size) < 256:
         return _reduced(call, name, _nan_only_first(b, name, x, axes), axes)
     # The same, with the first elements looked at apart, which keeps the long loop short.
-    x, reduced = b.widen(x), {normal_axis(axis, len(x.shape)) for axis in axes}
-    first = b.slice(x, [range(1 if axis in reduced else n) for axis, n in enumerate(x.shape)])
-    return b.select(b.apply("IsNan", first), first, b.reduce(name, _without_nan(b, name, x), axes))
+    x = b.widen(x)
+    first = b.slice(x, [range(1) if axis in reduced else None for axis in range(len(x.shape))])
+    extreme = b.select(b.apply("IsNan", first), first, b.reduce(name, _without_nan(b, name, x), axes))
+    return _in_declared_rank(call, extreme, axes)
 
 
 def _reduced(call: Call, name: str, x: Tensor, axes: list[int]) -> Tensor:
+    return _in_declared_rank(call, call.b.reduce(name, x, axes), axes)
+
+
+def _in_declared_rank(call: Call, result: Tensor, axes: list[int]) -> Tensor:
     """Beside unknown extents, the declared shape does not tell which axes of 1 are dropped."""
-    result, rank = call.b.reduce(name, x, axes), len(x.shape)
-    if UNKNOWN not in (*result.shape, *call.shape) or len(call.shape) == rank:
+    rank = len(result.shape)
+    if UNKNOWN not in (*as_written(result.shape), *call.declared_shape) or len(call.declared_shape) == rank:
         return result
     dropped = {axis % rank for axis in axes}
     return call.b.reshape(result, tuple(n for axis, n in enumerate(result.shape) if axis not in dropped))
@@ -73,7 +78,7 @@ def _reduced(call: Call, name: str, x: Tensor, axes: list[int]) -> Tensor:
 @rule("SumExt")
 def _sum(call: Call) -> Tensor:
     x = call.b.cast(call.tensor(0), call.dtype)
-    return call.b.reduce("ReduceSum", x, _axes(call, x))
+    return _reduced(call, "ReduceSum", x, _axes(call, x))
 
 
 @rule("ReduceMean", "MeanExt")
@@ -81,7 +86,8 @@ def _mean(call: Call) -> Tensor:
     x = call.tensor(0)
     if x.dtype == BOOL:
         raise InvalidOpError("booleans have no mean")
-    return Term(call.b, call.b.cast(x, promote([x.dtype, call.dtype]))).mean(_axes(call, x)).tensor
+    mean = Term(call.b, call.b.cast(x, promote([x.dtype, call.dtype]))).mean(axes := _axes(call, x))
+    return _in_declared_rank(call, mean.tensor, axes)
 
 
 @rule("ReduceAll", "ReduceAny", "ElemAll", "ElemAny")

@@ -1,17 +1,15 @@
 """Ops that write into an input, or that would draw from a generator."""
 
 from kbuild.description.errors import UnsupportedOpError
-from kbuild.description.graph import UNKNOWN, Tensor
+from kbuild.description.graph import Tensor
 from kbuild.description.rules.call import Call, rule
 
 
 def assign(call: Call, position: int, value: Tensor) -> Tensor:
     """Leaves `value` in the operand at `position`, and returns it in that operand's shape and type."""
     b, target = call.b, call.tensor(position)
-    if UNKNOWN not in (*value.shape, *target.shape):
-        value = b.reshape(value, target.shape) if value.size == target.size else b.broadcast(value, target.shape)
-    elif value.shape != target.shape:
-        raise UnsupportedOpError(f"cannot tell that {list(value.shape)} is the size of {list(target.shape)}")
+    is_as_large = value.size == target.size or b.can_match(value.shape, target.shape)
+    value = b.reshape(value, target.shape) if is_as_large else b.broadcast(value, target.shape)
     value = b.cast(value, target.dtype)
     call.translation.write(call.op.inputs[position].name, value)
     return value
@@ -26,13 +24,13 @@ def stands_for_operand(call: Call, output: int, position: int) -> None:
 
 def _second_operand(call: Call) -> Tensor:
     value = call.tensor(1)
-    if call.op.inputs[1].name in call.translation.sticky_flags | call.translation.atomic_sums:
-        call.translation.accumulate_into(call.op.inputs[0].name)
-    if call.op.inputs[1].name in call.translation.sticky_flags:
-        return call.b.select(value, call.b.cast(value, call.tensor(0).dtype), call.tensor(0))
-    if call.op.inputs[1].name not in call.translation.atomic_sums:
+    is_flag = call.op.inputs[1].name in call.translation.sticky_flags
+    if not is_flag and call.op.inputs[1].name not in call.translation.atomic_sums:
         return value
+    call.translation.accumulate_into(call.op.inputs[0].name)
     target = call.tensor(0)
+    if is_flag:
+        return call.b.select(value, call.b.cast(value, target.dtype), target)
     return call.b.apply("Add", target, call.b.reshape(value, target.shape))
 
 

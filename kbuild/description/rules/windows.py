@@ -122,7 +122,7 @@ def spread_back(
 
     def seen(x: Tensor, down: _Phase, across: _Phase) -> Tensor:
         rows, columns = range(heads[0] + down.first, x.shape[1]), range(heads[1] + across.first, x.shape[2])
-        x = b.slice(x, [range(batch), rows, columns, range(x.shape[3])])
+        x = b.slice(x, [None, rows, columns, None])
         return b.windows(x, counts, (len(down.taps), len(across.taps)), (1, 1), (down.gap, across.gap))
 
     def pixels(down: _Phase, across: _Phase) -> Tensor:
@@ -134,4 +134,4 @@ def spread_back(
     by_phase = b.reshape(joined, (len(phases[0]), len(phases[1]), batch, *counts, channels))
     sides = [count * slide.stride for count, slide in zip(counts, slides)]
     whole = b.reshape(b.transpose(by_phase, (2, 3, 0, 4, 1, 5)), (batch, *sides, channels))
-    return b.slice(whole, [range(batch), *(range(slide.extent) for slide in slides), range(channels)])
+    return b.slice(whole, [None, *(range(slide.extent) for slide in slides), None])

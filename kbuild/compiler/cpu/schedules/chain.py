@@ -15,6 +15,7 @@ from kbuild.compiler.llvm.index_math import Index, count, locate
 from kbuild.compiler.llvm.target import Target
 from kbuild.compiler.passes import plan_memory
 from kbuild.description.dtypes import UINT8
+from kbuild.description.sizes import hint
 
 _MOST_INLINED = 4  # a longer chain calls a function for each part, which equal parts share
 
@@ -43,15 +44,18 @@ class _Chain:
     def _window(self, buffer: Buffer, starts: Layout) -> Buffer:
         if (buffer, starts) not in self._windows:
             tiles = self._stage.tiles
-            size = buffer.size // tiles if starts.axes == ((tiles, buffer.size / tiles),) else buffer.size
+            is_cut = starts.axes == ((tiles, starts.last_stride),) and tiles * starts.last_stride == buffer.size
+            size = starts.last_stride if is_cut else buffer.size
             self._windows[buffer, starts] = Buffer(buffer.dtype, size, buffer.argument)
         return self._windows[buffer, starts]
 
     def task(self) -> Task:
         tiles = self._stage.tiles
         shared = [self._outer[x][0] for _, task in self._tasks for x in task.buffers if x in self._outer]
-        task = Task(self._emit, tiles, tiles * sum(task.cycles for _, task in self._tasks), [*shared, self._private])
-        return task._replace(most_pieces=min(task.most_pieces, max(1, tiles // 4)))
+        task = Task(
+            self._emit, tiles, hint(tiles) * sum(task.cycles for _, task in self._tasks), [*shared, self._private]
+        )
+        return task._replace(most_pieces=min(task.most_pieces, max(1, hint(tiles) // 4)))
 
     def _emit(self, frame: Frame, first: Index, stop: Index) -> None:
         code = frame.code

@@ -17,15 +17,16 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
     if not isinstance(stage, Nest) or not stage.reduced or not stage.kept:
         return None
     *outer, last = stage.kept
-    width, row = vector_width(stage, last, target), stage.extents[last]
+    likely = stage.likely
+    width, row = vector_width(stage, last, target), likely.extents[last]
     if row * stage.element_size <= 4 * target.vector_bytes and stage.weight(last) <= 8:
         width = min(64, power_of_two_above(row))  # one pass, with every running total in flight
-    length = math.prod(stage.extents[dim] for dim in stage.reduced)
+    length = math.prod(likely.extents[dim] for dim in stage.reduced)
     grid = [(dim, 1) for dim in outer]
-    longest = max(stage.reduced, key=stage.extents.__getitem__)
+    longest = max(stage.reduced, key=likely.extents.__getitem__)
     rows = max(_ROWS, BLOCK // row)
-    if stage.size > 8 * BLOCK and stage.extents[longest] >= 2 * rows:
+    if likely.size > 8 * BLOCK and likely.extents[longest] >= 2 * rows:
         grid = sorted([*grid, (longest, rows)])
-        length = length // stage.extents[longest] * rows
+        length = length // likely.extents[longest] * rows
     grid.append((last, round_up(max(1, 4 * BLOCK // length), width)))
     return tasks_for(stage, Tiling(grid, [last, *stage.reduced], last, width), target)

@@ -1,9 +1,11 @@
 """What the schedules of nests share: the vector width, the cost model, and reductions in two steps."""
 
 import math
+from collections.abc import Mapping
 
 from kbuild.compiler.cpu.emit_loops import TiledLoops, Tiling
 from kbuild.compiler.cpu.frame import Task
+from kbuild.compiler.cpu.traffic import accesses, moved_bytes, outgrows_cache, touched_bytes
 from kbuild.compiler.ir import nodes
 from kbuild.compiler.ir.layout import Access, dense_strides
 from kbuild.compiler.ir.nest import Nest, Store
@@ -11,10 +13,10 @@ from kbuild.compiler.ir.nodes import Buffer
 from kbuild.compiler.ir.tiles import combining_nest
 from kbuild.compiler.llvm.target import Target
 from kbuild.description.graph import TRANSCENDENTAL
+from kbuild.description.sizes import common_divisor, divides, hint, is_known, smaller
 
 BLOCK = 8192  # elements: enough to hide the cost of finding a block, and few enough to share out evenly
 _CACHED_BYTES = 1 << 17
-_LAST_CACHE_BYTES = 20 << 20  # past this, a result would be out of the cache before the next kernel read it
 _BYTES_PER_CYCLE = 16
 _LINE_BYTES = 64
 
@@ -22,11 +24,11 @@ _LINE_BYTES = 64
 def vector_width(nest: Nest, dim: int, target: Target) -> int:
     """Several registers at a time hide the loop and the latency of long chains, but LLVM takes longer over them."""
     width, extent, weight = target.vector_bytes // nest.element_size, nest.extents[dim], nest.weight(dim)
-    budget = 24 if nest.size < 4096 else 32 if weight <= 8 else 200
+    budget = 24 if hint(nest.size) < 4096 else 32 if weight <= 8 else 200
     has_polynomial = any(term.kind == nodes.APPLY and term.detail in TRANSCENDENTAL for term in nest.terms)
     for registers in (4, 2) if weight <= 8 or has_polynomial else (2,):
         wide = width * registers
-        little_waste = extent % wide == 0 or extent >= (2 if nest.reduced else 8) * wide
+        little_waste = divides(wide, extent) or hint(extent) >= (2 if nest.reduced else 8) * wide
         if wide <= 64 and weight * registers <= budget and little_waste:
             return wide
     return width
@@ -36,33 +38,19 @@ def round_up(number: int, multiple: int) -> int:
     return number + -number % multiple
 
 
-def accesses(nest: Nest) -> list[tuple[Buffer, Access]]:
-    """Those made at every point, so not the results of reductions."""
-    loads = [(term.buffer, term.access) for term in nest.loads if term.buffer]
-    return loads + [(store.buffer, store.access) for store in nest.stores if not store.reduction]
-
-
-def _touched_bytes(nest: Nest, buffer: Buffer, access: Access) -> int:
-    return math.prod(n for n, step in zip(nest.extents, access.strides) if step) * buffer.dtype.size
-
-
-def _moved_bytes(nest: Nest) -> int:
-    return sum(_touched_bytes(nest, *access) for access in accesses(nest))
-
-
 def memory_cycles(nest: Nest) -> float:
     """For loops that touch everything in order."""
-    return _moved_bytes(nest) / _BYTES_PER_CYCLE
+    return moved_bytes(nest.likely) / _BYTES_PER_CYCLE
 
 
 def streamed_stores(nest: Nest, width: int, target: Target) -> list[Store]:
     """For loops in memory order: the results that are best written past the cache, so that they are not read first."""
-    if target.arch != "x86_64" or nest.size < 1 << 19 or nest.extents[-1] < width:
+    if target.arch != "x86_64" or hint(nest.size) < 1 << 19 or hint(nest.extents[-1]) < width:
         return []
-    if _moved_bytes(nest) < _LAST_CACHE_BYTES:
+    if outgrows_cache(nest) == 0:
         return []
     dense, read = tuple(dense_strides(nest.extents)), {term.buffer for term in nest.loads}
-    row = math.gcd(width, nest.extents[-1]) if len(nest.extents) > 1 else width
+    row = common_divisor(width, nest.extents[-1]) if len(nest.extents) > 1 else width
     stores = [
         store
         for store in nest.stores
@@ -84,13 +72,14 @@ def _slowness(nest: Nest, tiling: Tiling, access: Access, size: int) -> float:
 
 def estimate(nest: Nest, tiling: Tiling, target: Target) -> float:
     """Cycles on one thread."""
+    nest = nest.likely
     dim, extent = tiling.vector, nest.extents[tiling.vector]
     width = min(tiling.width, extent)
     registers = max(1, width * nest.element_size / target.vector_bytes)
     each = 1 + nest.weight(dim) * registers / 2
     cycles = 0.0
     for buffer, access in accesses(nest):
-        stride, touched = abs(access.strides[dim]), _touched_bytes(nest, buffer, access)
+        stride, touched = abs(access.strides[dim]), touched_bytes(nest, buffer, access)
         if stride > 1:
             each += min(width, 2 * stride * registers)
         slowness = _slowness(nest, tiling, access, buffer.dtype.size) if touched > _CACHED_BYTES else 1
@@ -116,19 +105,32 @@ def tasks_for(nest: Nest, tiling: Tiling, target: Target, extra_cycles: float = 
     return [TiledLoops(first, tiling).task(cycles), _combine(second, target)]
 
 
+def if_long_enough(task: Task, nest: Nest, least: Mapping[int, int], target: Target) -> list[Task]:
+    """For a task that needs some dimensions to be so long. In a call where one is not, plain loops do its work."""
+    suits = math.prod(smaller(1, nest.extents[dim] // length) for dim, length in least.items())
+    if suits == 1:
+        return [task]
+    (plain,) = tasks_for(nest, Tiling([(0, 1)], nest.kept, nest.kept[-1], 1), target)
+    return [task.only_if(suits), plain._replace(cycles=0).only_if(1 - suits)]
+
+
 def _combine(nest: Nest, target: Target) -> Task:
     dim = len(nest.extents) - 1
     width = vector_width(nest, dim, target)
-    grid = [(1, round_up(BLOCK // nest.extents[0] + 1, width))] if dim else []
-    return TiledLoops(nest, Tiling(grid, [1, 0] if dim else [0], dim, width)).task(nest.size * len(nest.stores) / 4)
+    grid = [(1, round_up(BLOCK // hint(nest.extents[0]) + 1, width))] if dim else []
+    return TiledLoops(nest, Tiling(grid, [1, 0] if dim else [0], dim, width)).task(
+        hint(nest.size) * len(nest.stores) / 4
+    )
 
 
-def cover(dims: list[int], elements: int) -> tuple[list[tuple[int, int]], list[int]]:
+def cover(nest: Nest, dims: list[int], elements: int) -> tuple[list[tuple[int, int]], list[int]]:
     """A grid and loops over `dims`, outside `elements` that are already in the block."""
     if not dims:
         return [], []
     *outer, inner = dims
     grid = [(dim, 1) for dim in outer]
-    if elements >= 256 and outer:
+    if (
+        elements >= 256 and outer and is_known(*(nest.extents[dim] for dim in dims[1:]))
+    ):  # else a block costs a division
         return [*grid, (inner, 1)], []
     return [*grid, (inner, max(1, BLOCK // elements))], [inner]

@@ -6,15 +6,16 @@ from kbuild.compiler.cpu.schedules.common import BLOCK, cover, round_up, streame
 from kbuild.compiler.ir.nest import Nest, Store
 from kbuild.compiler.ir.stages import Stage
 from kbuild.compiler.llvm.target import Target
+from kbuild.description.sizes import hint
 
 
 def schedule(stage: Stage, target: Target) -> list[Task] | None:
     if not isinstance(stage, Nest) or stage.reduced:
         return None
     *outer, last = stage.kept
-    width, row = vector_width(stage, last, target), stage.extents[last]
-    grid, loops = cover(outer, row)
-    if not outer or (row > 4 * BLOCK and stage.size < 64 * row):
+    width, row = vector_width(stage, last, target), hint(stage.extents[last])
+    grid, loops = cover(stage, outer, row)
+    if not outer or (row > 4 * BLOCK and hint(stage.size) < 64 * row):
         grid, loops = [*((dim, 1) for dim in outer), (last, round_up(BLOCK if outer else BLOCK // 8, width))], []
     streamed = streamed_stores(stage, width, target)
     aligned = None if streamed else _worth_aligning(stage, width, target)
@@ -26,4 +27,4 @@ def _worth_aligning(nest: Nest, width: int, target: Target) -> Store | None:
     last = nest.kept[-1]
     store = max(nest.stores, key=lambda store: store.buffer.dtype.size)
     straddles = min(target.vector_bytes, width * store.buffer.dtype.size) > 16 and store.access.strides[last] == 1
-    return store if straddles and nest.extents[last] >= max(256, 8 * width) and nest.weight(last) <= 24 else None
+    return store if straddles and hint(nest.extents[last]) >= max(256, 8 * width) and nest.weight(last) <= 24 else None

@@ -4,7 +4,7 @@ Each thread copies the strip of the right operand that it is about to use into i
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kbuild.compiler.cpu.blocking import choose_blocking
@@ -29,11 +29,22 @@ from kbuild.compiler.llvm.index_math import (
 )
 from kbuild.compiler.llvm.target import Target
 from kbuild.description.dtypes import INT64
+from kbuild.description.sizes import hint, is_known
 
 _LINE_BYTES = 64
 
 Sums = list[Value]  # a tile's vectors, row after row
-Finish = Callable[[Index, Sums], None]  # takes them, and the position of the tile's corner in the result
+
+
+class _Place(NamedTuple):
+    """Of a tile in the result."""
+
+    corner: Index
+    rows: Index  # those of the tile that lie inside the result
+    columns: Index
+
+
+Finish = Callable[[_Place, Sums], None]
 
 
 def schedule(stage: Stage, target: Target) -> list[Task] | None:
@@ -63,14 +74,14 @@ class _Product:
         self.width = power_of_two_above(self.used)
         self.starts = [min(n * tile.lanes, tile.columns - self.used) for n in range(tile.vectors)]  # of each vector
         self.blocks = shape.a_batches.size * plan.strips * plan.tiles
-        self.cycles = shape.a_batches.size * plan.tiles * plan.panels * shape.a_depth.size * tile.cycles
+        self.cycles = hint(shape.a_batches.size * plan.tiles * plan.panels * shape.a_depth.size) * tile.cycles
 
         def private(size: int) -> Buffer | None:
             return Buffer(dtype, size, is_private=True) if size else None
 
         self.right = private(plan.packs_right * plan.strip * plan.chunk_depth * tile.vectors * self.width)
         self.left = private(plan.packed_tiles * plan.chunk_depth * tile.height)
-        self.partial = private((plan.chunks > 1) * plan.band * plan.strip * tile.height * tile.vectors * self.width)
+        self.partial = private((plan.chunks != 1) * plan.band * plan.strip * tile.height * tile.vectors * self.width)
         # In a chain, the copy of the right operand serves the next tile too if it is whole. This says where it is from.
         is_whole = shape.a_batches.size * plan.strips * plan.chunks == 1
         self.source = Buffer(INT64, 1, is_private=True) if stage.right_repeats and self.right and is_whole else None
@@ -84,7 +95,7 @@ class _Product:
         if self.source:
             return task._replace(kept=(self.source, self.right))
         # A piece that starts within a strip copies that strip again.
-        rows, strips = self.shape.a_rows.size, self.blocks // self.plan.tiles
+        rows, strips = hint(self.shape.a_rows.size), hint(self.blocks // self.plan.tiles)
         return task._replace(most_pieces=min(task.most_pieces, max(1, strips // 8, strips * rows // 2048)))
 
     # The loops around a tile
@@ -113,7 +124,7 @@ class _Product:
     def _chunk(self, number: Index) -> _Chunk:
         plan, runs = self.plan, self.shape.a_depth.size // self.plan.run
         outer, inner = digits(number, (-(-runs // plan.chunk_runs), -(-plan.run // plan.chunk_steps)))
-        outer = outer if runs > plan.chunk_runs else 0
+        outer = outer if -(-runs // plan.chunk_runs) != 1 else 0
 
         def part(position: Index, size: int, whole: int) -> tuple[Index, Index]:
             start = times(position, size)
@@ -139,15 +150,17 @@ class _Product:
             top = self._top_row(plus(first, tile))
             rows = [self._packed_tile(tile - group)] if self.left else self._row_pointers(left, top)
             corner = times(plus(times(batch, shape.a_rows.size), top), shape.columns)
+            height = least(shape.a_rows.size - top, self.tile.height) if self.tile.overhangs_rows else self.tile.height
 
             def one_panel(panel: Index, _: list[Value]) -> None:
                 column = self._first_column(plus(first_panel, panel))
                 factors = self._packed_panel(panel) if self.right else self._at(right, times(column, shape.b_columns))
                 sums = self._multiply(rows, factors, chunk)
+                place = _Place(plus(corner, column), height, self._columns_from(column))
                 if self.partial:
-                    self._add_to_partial(plus(times(tile, plan.strip), panel), sums, chunk, plus(corner, column))
+                    self._add_to_partial(plus(times(tile, plan.strip), panel), sums, chunk, place)
                 else:
-                    self.finish(plus(corner, column), sums)
+                    self.finish(place, sums)
 
             count(code, 0, panels, 1, one_panel)
 
@@ -166,10 +179,24 @@ class _Product:
 
     def _first_column(self, panel: Index) -> Index:
         """The last panel and the last tile of a line step back to end at the edge, and repeat some results exactly."""
+        if self.tile.overhangs_columns:
+            return times(panel, self.tile.columns)
         return _stepped_back(panel, self.tile.columns, self.shape.columns)
+
+    def _columns_from(self, column: Index) -> Index:
+        """Of the panel that starts here."""
+        if not self.tile.overhangs_columns:
+            return self.tile.columns
+        return least(as_value(self.code, self.shape.columns - column), self.tile.columns)
+
+    def _used_from(self, start: Index, columns: Index) -> Index:
+        """Of the vector that starts here in a panel of so many columns. It may be 0 or less."""
+        return columns - start if self.tile.overhangs_columns else self.used
 
     def _top_row(self, number: Index) -> Index:
         tile = self.tile
+        if tile.overhangs_rows:
+            return times(number, tile.height)
         if tile.line % tile.height == 0 or tile.line == self.shape.a_rows.size:
             return _stepped_back(number, tile.height, self.shape.a_rows.size)
         line, within = digits(number, (self.shape.a_rows.size // tile.line, -(-tile.line // tile.height)))
@@ -177,8 +204,10 @@ class _Product:
 
     def _row_pointers(self, left: Value, top: Index) -> list[Value]:
         """Only the first, if the rows are evenly spaced."""
-        rows = range(1 if self.tile.is_even else self.tile.height)
-        return [self._at(left, locate(plus(top, row), self.shape.a_rows)) for row in rows]
+        rows = [plus(top, row) for row in range(1 if self.tile.is_even else self.tile.height)]
+        if self.tile.overhangs_rows:
+            rows = [least(as_value(self.code, row), self.shape.a_rows.size - 1) for row in rows]
+        return [self._at(left, locate(row, self.shape.a_rows)) for row in rows]
 
     def _run_start(self, chunk: _Chunk, run: Index) -> Index:
         """In a row of the left operand."""
@@ -207,13 +236,22 @@ class _Product:
             source = self._at(right, plus(times(column, shape.b_columns), times(step, shape.b_depth)))
             return source, self._at(self._packed_panel(panel), times(step, row))
 
+        def used(panel: Index, start: Index) -> Index:
+            return (
+                self._used_from(start, self._columns_from(self._first_column(plus(first_panel, panel))))
+                if self.tile.overhangs_columns
+                else self.used
+            )
+
+        def copy_vector(source: Value, into: Value, number: Index, start: Index, count: Index) -> None:
+            source = self._at(source, times(start, shape.b_columns))
+            x = vector_memory.load(source, element, shape.b_columns, count, self.width)
+            code.store(self._at(into, times(number, self.width)), x)
+
         def copy(step: Index, panel: Index, _: list[Value]) -> None:
             source, into = places(panel, step)
             for number, start in enumerate(self.starts):
-                x = vector_memory.load(
-                    self._at(source, start * shape.b_columns), element, shape.b_columns, self.used, self.width
-                )
-                code.store(self._at(into, number * self.width), x)
+                copy_vector(source, into, number, start, used(panel, start))
 
         def turn(vector: Index, _: list[Value]) -> None:
             panel, number = digits(vector, (self.plan.strip, len(self.starts)))
@@ -227,9 +265,20 @@ class _Product:
                 for down, x in enumerate(columns):
                     code.store(self._at(into, plus(times(number, self.width), down * row)), x)
 
-            count(code, 0, depth, side, square)
+            def singly(step: Index, _: list[Value]) -> None:
+                copy_vector(*places(panel, step), number, start, inside)
 
-        if shape.b_depth == 1 and self.used == self.width >= side > 1 and self._least_chunk_depth() >= side:
+            if is_known(shape.a_depth.size) and not self.tile.overhangs_columns:
+                count(code, 0, depth, side, square)
+                return
+            inside = used(panel, start)
+            is_whole = (as_value(code, inside) >= self.width) & (as_value(code, depth) >= side)
+            code.only_if(
+                is_whole, lambda: count(code, 0, depth, side, square), lambda: count(code, 0, depth, 1, singly)
+            )
+
+        has_squares = not is_known(shape.a_depth.size) or self._least_chunk_depth() >= side
+        if shape.b_depth == 1 and self.used == self.width >= side > 1 and has_squares:
             count(code, 0, times(panels, len(self.starts)), 1, turn)
         else:
             count(code, 0, depth, 1, lambda step, _: count(code, 0, panels, 1, functools.partial(copy, step)))
@@ -300,7 +349,7 @@ class _Product:
             code, 0, chunk.runs, 1, one_run, [code.constant(0, element, self.width)] * (height * len(self.starts))
         )
 
-    def _add_to_partial(self, number: Index, sums: Sums, chunk: _Chunk, corner: Index) -> None:
+    def _add_to_partial(self, number: Index, sums: Sums, chunk: _Chunk, where: _Place) -> None:
         assert self.partial
         code, is_first = self.code, as_value(self.code, chunk.number).equals(0)
         start = self._at(self.frame.pointer(self.partial), times(number, len(sums) * self.width))
@@ -313,38 +362,48 @@ class _Product:
             for x, place in zip(sums, places):
                 code.store(place, x)
 
-        code.only_if(as_value(code, chunk.number) < self.plan.chunks - 1, keep, lambda: self.finish(corner, sums))
+        code.only_if(as_value(code, chunk.number) < self.plan.chunks - 1, keep, lambda: self.finish(where, sums))
 
-    def _store_tile(self, corner: Value, row_step: int, sums: Sums) -> None:
+    def _store_tile(self, corner: Value, rows: Sequence[Index], used: Sequence[Index], sums: Sums) -> None:
+        """`rows` has each row's offset, and `used` the elements in each of its vectors."""
         for position, x in enumerate(sums):
             row, vector = divmod(position, len(self.starts))
-            vector_memory.store(self._at(corner, row * row_step + self.starts[vector]), x, 1, self.used)
+            vector_memory.store(self._at(corner, plus(rows[row], self.starts[vector])), x, 1, used[vector])
 
     def _into_result(self) -> Finish:
         result = self.frame.pointer(self.result)
-        return lambda corner, sums: self._store_tile(self._at(result, corner), self.shape.columns, sums)
+
+        def finish(place: _Place, sums: Sums) -> None:
+            last = as_value(self.code, place.rows) - 1 if self.tile.overhangs_rows else self.tile.height
+            rows = [times(least(row, last), self.shape.columns) for row in range(self.tile.height)]
+            used = [self._used_from(start, place.columns) for start in self.starts]
+            self._store_tile(self._at(result, place.corner), rows, used, sums)
+
+        return finish
 
     def _through_epilogue(self, nest: Nest) -> Finish:
         """The tile waits on the stack, so that the epilogue is one loop and not a copy for each row."""
         code, columns = self.code, self.tile.columns
         (product,) = (term for term in nest.loads if term.buffer is self.result)
-        lanes = Lanes(len(nest.extents) - 1, power_of_two_above(columns), columns)
-        row_type = type_of(self.element, lanes.width)
+        width = power_of_two_above(columns)
+        row_type = type_of(self.element, width)
         evaluator, tile = Evaluator(self.frame, nest), code.stack(f"[{self.tile.height} x {row_type}]", _LINE_BYTES)
 
         def point(row: Index) -> None:
-            x = vector_memory.load(code.offset(tile, row, row_type), self.element, 1, columns, lanes.width)
+            x = vector_memory.load(code.offset(tile, row, row_type), self.element, 1, evaluator.lanes.used, width)
             evaluator.provide(product, x)
             for store, value in evaluator.values():
                 evaluator.store(store.buffer, store.access, value)
 
-        def finish(corner: Index, sums: Sums) -> None:
+        def finish(place: _Place, sums: Sums) -> None:
+            lanes = Lanes(len(nest.extents) - 1, width, place.columns)
+
             def one_row(row: Index, _: list[Value]) -> None:
-                indices = digits(plus(corner, times(row, self.shape.columns)), nest.extents)
+                indices = digits(plus(place.corner, times(row, self.shape.columns)), nest.extents)
                 evaluator.at(dict(enumerate(indices)), lambda: point(row), lanes)
 
-            self._store_tile(tile, lanes.width, sums)
-            count(code, 0, self.tile.height, 1, one_row)
+            self._store_tile(tile, range(0, self.tile.height * width, width), [self.used] * len(self.starts), sums)
+            count(code, 0, place.rows, 1, one_row)
 
         return finish
 

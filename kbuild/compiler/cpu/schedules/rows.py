@@ -15,14 +15,14 @@ _FEW_RESULTS = 16
 def schedule(stage: Stage, target: Target) -> list[Task] | None:
     if not isinstance(stage, Nest) or len(stage.extents) - 1 not in stage.reduced:
         return None
-    last = stage.reduced[-1]
+    last, likely = stage.reduced[-1], stage.likely
     width = vector_width(stage, last, target)
-    length = math.prod(stage.extents[dim] for dim in stage.reduced)
-    grid, loops = cover(stage.kept, length)
-    if stage.size < _FEW_RESULTS * length and length > 8 * BLOCK:
+    length = math.prod(likely.extents[dim] for dim in stage.reduced)
+    grid, loops = cover(stage, stage.kept, length)
+    if likely.size < _FEW_RESULTS * length and length > 8 * BLOCK:
         # Too few results to share out: split the longest dimension, the same way for any number of threads.
-        longest = max(stage.reduced, key=stage.extents.__getitem__)
-        tile = -(-stage.extents[longest] // min(256, length // (2 * BLOCK)))
+        longest = max(stage.reduced, key=likely.extents.__getitem__)
+        tile = -(-likely.extents[longest] // min(256, length // (2 * BLOCK)))
         tile = round_up(tile, width) if longest == last else tile
         grid, loops = sorted([*((dim, 1) for dim in stage.kept), (longest, tile)]), []
     streamed = streamed_stores(stage, width, target) if stage.reduced[0] >= len(stage.kept) else []

@@ -8,6 +8,7 @@ from kbuild.compiler.llvm.builder import Value
 from kbuild.compiler.llvm.index_math import Index, count, digits, least, plus, times
 from kbuild.compiler.llvm.target import Target
 from kbuild.description.dtypes import FLOAT32
+from kbuild.description.sizes import hint, least_of
 
 
 def schedule(stage: Stage, target: Target) -> list[Task] | None:
@@ -15,7 +16,7 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
         return None
     scan, dtype = stage.detail, stage.result.dtype
     before, length, after = scan.shape
-    width = min(64 // dtype.size, 1 << after.bit_length() - 1)
+    width = min(64 // dtype.size, 1 << max(1, least_of(after)).bit_length() - 1)
     groups = -(-after // width)
     element = conversions.stored_element(dtype)
     running = "double" if dtype == FLOAT32 and scan.name == "CumSum" else element
@@ -40,4 +41,4 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
 
         count(code, first, stop, 1, sequences)
 
-    return [Task(emit, before * groups, 4.0 * before * groups * length, [*stage.operands, stage.result])]
+    return [Task(emit, before * groups, 4.0 * hint(before * groups * length), [*stage.operands, stage.result])]

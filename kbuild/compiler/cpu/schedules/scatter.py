@@ -7,9 +7,10 @@ from kbuild.compiler.ir.nodes import Scatter
 from kbuild.compiler.ir.stages import Routine, Stage
 from kbuild.compiler.llvm import conversions
 from kbuild.compiler.llvm.builder import Value
-from kbuild.compiler.llvm.index_math import Index, count, plus, times
+from kbuild.compiler.llvm.index_math import Index, count, count_if_any, plus, times
 from kbuild.compiler.llvm.target import Target
 from kbuild.description.dtypes import INT64
+from kbuild.description.sizes import hint, is_known
 
 _WIDE_ROW = 32  # every thread reads every index, which pays only when rows are this wide
 
@@ -20,7 +21,7 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
     rows, width, updates = stage.detail
     element, index_type = conversions.stored_element(stage.result.dtype), stage.operands[1].dtype
     lanes = target.vector_bytes // stage.result.dtype.size
-    rows_in_block = 1 if width >= _WIDE_ROW else rows
+    rows_in_block = 1 if hint(width) >= _WIDE_ROW else rows
 
     def emit(frame: Frame, first: Index, stop: Index) -> None:
         code = frame.code
@@ -28,9 +29,11 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
         low, high = times(first, rows_in_block), times(stop, rows_in_block)
 
         def along_row(move: Callable[[Index, int], None]) -> None:
-            if width >= lanes:
-                count(code, 0, width - width % lanes, lanes, lambda column, _: move(column, lanes))
             done = width - width % lanes
+            count_if_any(code, 0, done, lanes, lambda column, _: move(column, lanes))
+            if not is_known(width - done):
+                count_if_any(code, done, width, 1, lambda column, _: move(column, 1))
+                return
             while done < width:  # in powers of two, since an update cannot be repeated
                 piece = 1 << (width - done).bit_length() - 1
                 move(done, piece)
@@ -55,7 +58,7 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
             code.only_if((row >= low) & (row < high), lambda: along_row(add))
 
         count(code, low, high, 1, copy)
-        count(code, 0, updates, 1, update)
+        count_if_any(code, 0, updates, 1, update)
 
-    cycles = (rows + updates) * (2 + width / 2)
+    cycles = hint(rows + updates) * (2 + hint(width) / 2)
     return [Task(emit, rows // rows_in_block, cycles, [*stage.operands, stage.result])]

@@ -8,7 +8,7 @@ import functools
 from kbuild.compiler.cpu.emit_expressions import Lanes
 from kbuild.compiler.cpu.emit_loops import TiledLoops, Tiling
 from kbuild.compiler.cpu.frame import Task
-from kbuild.compiler.cpu.schedules.common import BLOCK, memory_cycles, round_up
+from kbuild.compiler.cpu.schedules.common import BLOCK, if_long_enough, memory_cycles, round_up
 from kbuild.compiler.ir import nodes
 from kbuild.compiler.ir.nest import Nest, Term
 from kbuild.compiler.ir.stages import Stage
@@ -16,6 +16,7 @@ from kbuild.compiler.llvm.builder import Value
 from kbuild.compiler.llvm.index_math import power_of_two_above
 from kbuild.compiler.llvm.target import Target
 from kbuild.compiler.llvm.vector_memory import positions
+from kbuild.description.sizes import divides, hint, is_known
 
 _MOST_WEIGHT = 160  # of all the copies of the body
 _MOST_INTERLEAVED = 4  # columns of a transposed load
@@ -26,9 +27,9 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
         return None
     (*outer, row, column), (rows, length) = stage.kept, stage.extents[-2:]
     width, weight = target.vector_bytes // stage.element_size, stage.weight(column)
-    if length % width == 0 or length * weight > _MOST_WEIGHT or len(stage.terms) > _MOST_WEIGHT:
+    if not is_known(length) or length % width == 0 or length * weight > _MOST_WEIGHT or len(stage.terms) > _MOST_WEIGHT:
         return None
-    if rows < width or (stage.in_place and rows % width):
+    if hint(rows) < width or (stage.in_place and not divides(width, rows)):
         return None
     if any(store.access.strides[row:] != (length, 1) for store in stage.stores):
         return None
@@ -44,7 +45,9 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
     grid = [*((dim, 1) for dim in outer), (row, round_up(BLOCK // length, width))]
     each = 1 + weight / 2 + len(shuffled) + length * len(crossing)
     loops = _Run(stage, Tiling(grid, [row], row, width), shuffled)
-    return [loops.task(memory_cycles(stage) + stage.size / width * each)]
+    return if_long_enough(
+        loops.task(memory_cycles(stage) + hint(stage.size) / width * each), stage, {row: width}, target
+    )
 
 
 class _Run(TiledLoops):
@@ -53,7 +56,7 @@ class _Run(TiledLoops):
     unrolls = False
 
     def __init__(self, nest: Nest, tiling: Tiling, shuffled: list[Term]) -> None:
-        super().__init__(nest, tiling)
+        super().__init__(nest, tiling, fills_vector=True)
         self._shuffled = shuffled
         self._row, self._column, self._length = tiling.vector, tiling.vector + 1, nest.extents[-1]
 

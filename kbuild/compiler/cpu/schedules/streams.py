@@ -2,10 +2,12 @@
 
 from kbuild.compiler.cpu.emit_loops import LONGEST_FLOAT_CHAIN, Tiling
 from kbuild.compiler.cpu.frame import Task
-from kbuild.compiler.cpu.schedules.common import BLOCK, accesses, round_up, streamed_stores, tasks_for, vector_width
+from kbuild.compiler.cpu.schedules.common import BLOCK, round_up, streamed_stores, tasks_for, vector_width
+from kbuild.compiler.cpu.traffic import accesses
 from kbuild.compiler.ir.nest import Nest
 from kbuild.compiler.ir.stages import Stage
 from kbuild.compiler.llvm.target import Target
+from kbuild.description.sizes import hint
 
 _STREAMS = 8  # one alone gets about half of a core's bandwidth
 
@@ -14,9 +16,10 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
     if not isinstance(stage, Nest) or not stage.reduced or not stage.kept or stage.reduced[0] > stage.kept[-1]:
         return None
     (outermost, *inner), (*outer, column), last = stage.reduced, stage.kept, len(stage.extents) - 1
-    width, rows = vector_width(stage, last, target), stage.extents[outermost]
+    likely = stage.likely
+    width, rows = vector_width(stage, last, target), likely.extents[outermost]
     slabs = -(-rows // LONGEST_FLOAT_CHAIN)
-    per_column = stage.size // rows // stage.reductions[0].buffer.size
+    per_column = likely.size // rows // hint(stage.reductions[0].buffer.size)
     columns = max(1, BLOCK // 2 // per_column)
     grid = sorted([*((dim, 1) for dim in outer), (outermost, -(-rows // slabs))])
     grid.append((column, round_up(columns, width) if column == last else columns))
@@ -26,6 +29,6 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
     vector = last if last in inner else column
     tiling = Tiling(grid, [outermost, column, *inner], vector, width, None, streamed, together)
     # Each total goes through memory, and a short run of them waits for the stores of the row before.
-    updates = stage.size / per_column / together
-    runs, each = updates / stage.extents[column], 1 if last in inner else 1 / 8
+    updates = likely.size / per_column / together
+    runs, each = updates / likely.extents[column], 1 if last in inner else 1 / 8
     return tasks_for(stage, tiling, target, updates * each * len(stage.reductions) + 40 * runs)

@@ -7,7 +7,7 @@ import functools
 
 from kbuild.compiler.cpu.emit_loops import Step, TiledLoops, Tiling
 from kbuild.compiler.cpu.frame import Task
-from kbuild.compiler.cpu.schedules.common import estimate, round_up, tasks_for
+from kbuild.compiler.cpu.schedules.common import estimate, if_long_enough, round_up, tasks_for
 from kbuild.compiler.ir import nodes
 from kbuild.compiler.ir.nest import Nest, Term
 from kbuild.compiler.ir.stages import Stage
@@ -15,6 +15,7 @@ from kbuild.compiler.llvm import conversions, vector_memory
 from kbuild.compiler.llvm.builder import Value
 from kbuild.compiler.llvm.index_math import Index, count, least, plus
 from kbuild.compiler.llvm.target import Target
+from kbuild.description.sizes import hint
 
 _TILE = 32
 _MOST_WEIGHT = 64  # of all the copies of the body
@@ -24,7 +25,7 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
     if not isinstance(stage, Nest) or stage.reduced:
         return None
     *outer, last = stage.kept
-    crossing = [term for term in stage.loads if abs(term.access.strides[last]) > 1]
+    crossing = [term for term in stage.loads if abs(hint(term.access.strides[last])) > 1]
     across = next((dim for term in crossing for dim in outer if abs(term.access.strides[dim]) == 1), None)
     if across is None:
         return None
@@ -35,11 +36,12 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
     turned = [term for term in crossing if term.kind == nodes.MEMORY and term.access.strides[across] == 1]
     turned = [term for term in turned if term.dtype.size == turned[0].dtype.size]
     side = vector_memory.LANE_BYTES // turned[0].dtype.size if turned else 0
-    whole_squares = 1 < side <= min(width, stage.extents[across]) and stage.extents[last] >= width
-    if not whole_squares or stage.in_place or side * stage.weight(last) > _MOST_WEIGHT or stage.size < 256:
+    whole_squares = 1 < side <= min(width, hint(stage.extents[across])) and hint(stage.extents[last]) >= width
+    if not whole_squares or stage.in_place or side * stage.weight(last) > _MOST_WEIGHT or hint(stage.size) < 256:
         return tasks_for(stage, tiling, target)
-    saved = len(turned) * stage.size * 0.6
-    return [_Squares(stage, tiling, turned, side).task(estimate(stage, tiling, target) - saved)]
+    saved = len(turned) * hint(stage.size) * 0.6
+    task = _Squares(stage, tiling, turned, side).task(estimate(stage, tiling, target) - saved)
+    return if_long_enough(task, stage, {across: side, last: width}, target)
 
 
 class _Squares(TiledLoops):
@@ -48,7 +50,7 @@ class _Squares(TiledLoops):
     unrolls = False
 
     def __init__(self, nest: Nest, tiling: Tiling, turned: list[Term], side: int) -> None:
-        super().__init__(nest, tiling)
+        super().__init__(nest, tiling, fills_vector=True)
         self._turned, self._side, self._across = turned, side, tiling.loops[0]
         self._top: Index = 0
 

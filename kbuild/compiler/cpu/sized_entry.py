@@ -1,0 +1,139 @@
+"""The entry points of a kernel whose sizes are known only when it is called.
+
+They check the sizes, pick the program that suits them, and work out its plan. From there it runs as a static one does.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kbuild.compiler.cpu import entry_points, plan, syscalls
+from kbuild.compiler.cpu.elf import Image
+from kbuild.compiler.cpu.emit_module import Program
+from kbuild.compiler.cpu.link import link
+from kbuild.compiler.llvm import codegen
+from kbuild.compiler.llvm.builder import Code, Value
+from kbuild.compiler.llvm.index_math import Index, as_value, count
+from kbuild.compiler.llvm.sized_code import SizedCode
+from kbuild.compiler.llvm.target import Target
+from kbuild.compiler.passes.plan_memory import ALIGNMENT, STACK_BYTES
+from kbuild.description import Graph
+from kbuild.description.sizes import Condition, extents_in, is_known
+
+_MOST_SHAPES_SHOWN = 12
+
+
+class Case(NamedTuple):
+    """A program, and what a call must meet for it to run."""
+
+    program: Program
+    conditions: Sequence[Condition]
+
+
+def code_for(graph: Graph, target: Target) -> SizedCode:
+    """Every function has `%arguments`: the callbacks, the tensors, and then the sizes."""
+    tensors = len(graph.inputs) + len(graph.outputs)
+    return SizedCode(target, lambda code, *place: code.load(_extent_address(code, tensors, *place), "i64"))
+
+
+def _extent_address(code: Code, tensors: int, argument: int, axis: int) -> Value:
+    sizes = code.load(code.offset(Value(code, "%arguments", "ptr"), 1 + tensors, "ptr"), "ptr")
+    own = code.load(code.offset(sizes, argument, "ptr"), "ptr")
+    return code.offset(own, 1 + axis, "i64")  # an offset, the shape, the strides
+
+
+def write_entries(code: SizedCode, name: str, graph: Graph, cases: Sequence[Case]) -> None:
+    """The first case that a call meets runs. If it meets none, every result is empty."""
+    code.lines.append("declare hidden void @follow(ptr, ptr)")
+    code.function("void @sized(ptr %arguments)", lambda: _check_and_run(code, name, graph, cases))
+    code.function("void @second(ptr %tensors, ptr %sizes)", lambda: _without_callbacks(code, graph))
+    code.function("i32 @shapes(ptr %arguments)", lambda: _fill_in_shapes(code, graph), None)
+
+
+def sized_image(name: str, ir: str, target: Target) -> Image:
+    common = entry_points.plan_follower(target._replace(fast_math=False))
+    start, head = len(common.code), plan.packed(plan.Header(0, 0, 0, 0, 0, 0), [])
+    own = link(codegen.object_code(ir, target), start + len(head), placed={"follow": common.functions["follow"].start})
+    symbols = {name: "second", f"{name}_sized": "sized", f"{name}_shapes": "shapes"}
+    exports = {symbol: own.functions[function] for symbol, function in symbols.items()}
+    return Image(target.arch, common.code + head + own.code, exports, entry_points.runtime_table(exports, start))
+
+
+def _without_callbacks(code: Code, graph: Graph) -> None:
+    """MindSpore's convention."""
+    tensors = len(graph.inputs) + len(graph.outputs)
+    arguments = code.stack(f"[{tensors + 2} x ptr]")
+
+    def copy(position: Index, _: list[Value]) -> None:
+        tensor = code.load(code.offset(Value(code, "%tensors", "ptr"), position, "ptr"), "ptr")
+        code.store(code.offset(arguments, position + 1, "ptr"), tensor)
+
+    code.store(arguments, Value(code, "null", "ptr"))
+    count(code, 0, tensors, 1, copy)
+    code.store(code.offset(arguments, 1 + tensors, "ptr"), Value(code, "%sizes", "ptr"))
+    code.invoke("@sized", [arguments])
+
+
+def _fill_in_shapes(code: SizedCode, graph: Graph) -> Value:
+    """Gives 1 if the inputs fit one another."""
+    inputs, tensors = len(graph.inputs), len(graph.inputs) + len(graph.outputs)
+    for position, (declared, source) in enumerate(graph.outputs, inputs):
+        for axis, extent in enumerate(declared.shape):
+            if not is_known(extent):
+                value = code.constant(source.shape[axis] if source else 1, "i64")
+                code.store(_extent_address(code, tensors, position, axis), value)
+    of_inputs = [
+        x for x in graph.conditions if all(y.operands[0] < inputs for y in extents_in(x.left) | extents_in(x.right))
+    ]
+    return (~code.broken(of_inputs)).convert("zext", "i32")
+
+
+def _check_and_run(code: SizedCode, name: str, graph: Graph, cases: Sequence[Case]) -> None:
+    def first_that_suits(rest: Sequence[Case]) -> None:
+        if rest:
+            unsuited = code.broken(rest[0].conditions)
+            code.only_if(~unsuited, lambda: _run(code, rest[0].program), lambda: first_that_suits(rest[1:]))
+
+    code.only_if(code.broken(graph.conditions), lambda: _refuse(code, name, graph), lambda: first_that_suits(cases))
+
+
+def _refuse(code: Code, name: str, graph: Graph) -> None:
+    def body() -> None:
+        parts: list[str | Value] = [f"kbuild: error: the kernel {name} was given sizes that do not fit one another:"]
+        for tensor in graph.inputs[:_MOST_SHAPES_SHOWN]:
+            for axis, extent in enumerate(tensor.shape):
+                parts += [", " if axis else " [", str(extent) if is_known(extent) else as_value(code, extent)]
+            parts.append("]")
+        runs = itertools.groupby([*parts, "\n"], type)
+        syscalls.fail(code, *(x for kind, run in runs for x in (["".join(map(str, run))] if kind is str else run)))
+
+    code.function("void @refuse(ptr %arguments)", body)
+    code.invoke("@refuse", [Value(code, "%arguments", "ptr")])
+
+
+def _run(code: Code, program: Program) -> None:
+    """A small call skips the plan, which would take longer than its steps."""
+    arguments, planned = Value(code, "%arguments", "ptr"), code.fresh("@planned")
+
+    def directly() -> None:
+        shared = code.stack(f"[{STACK_BYTES} x i8]", ALIGNMENT) if needed != 0 else arguments
+        private, alone = code.offset(shared, program.shared_bytes, "i8"), [code.constant(n, "i64") for n in (0, 1)]
+        for step in program.steps:
+            code.invoke(f"@{step.name}", [arguments, shared, private, *alone])
+
+    needed = program.shared_bytes + program.private_bytes
+    code.function(f"void {planned}(ptr %arguments)", lambda: _by_plan(code, program))
+    is_small = as_value(code, program.launches).equals(0) & (as_value(code, needed) <= STACK_BYTES)
+    code.only_if(is_small, directly, lambda: code.invoke(planned, [arguments]))
+
+
+def _by_plan(code: Code, program: Program) -> None:
+    table = code.stack(f"[{plan.size_of(len(program.steps))} x i8]")
+    sizes = (program.shared_bytes, program.private_bytes)
+    words: list[Index] = [*plan.Header(0, *sizes, program.threads, program.worthwhile_threads, len(program.steps))]
+    for step in program.steps:
+        distance = Value(code, f"@{step.name}", "ptr").convert("ptrtoint", "i64") - table.convert("ptrtoint", "i64")
+        words += [distance, step.threads, step.pieces]
+    for position, word in enumerate(words):
+        code.store(code.offset(table, position, "i64"), as_value(code, word))
+    code.invoke("@follow", [table, Value(code, "%arguments", "ptr")])

@@ -1,0 +1,29 @@
+"""How much memory a nest touches."""
+
+import math
+
+from kbuild.compiler.ir.layout import Access
+from kbuild.compiler.ir.nest import Nest
+from kbuild.compiler.ir.nodes import Buffer
+from kbuild.description.sizes import smaller
+
+_LAST_CACHE_BYTES = 20 << 20  # past this, a result would be out of the cache before the next kernel read it
+
+
+def accesses(nest: Nest) -> list[tuple[Buffer, Access]]:
+    """Those made at every point, so not the results of reductions."""
+    loads = [(term.buffer, term.access) for term in nest.loads if term.buffer]
+    return loads + [(store.buffer, store.access) for store in nest.stores if not store.reduction]
+
+
+def touched_bytes(nest: Nest, buffer: Buffer, access: Access) -> int:
+    return math.prod(n for n, step in zip(nest.extents, access.strides) if step) * buffer.dtype.size
+
+
+def moved_bytes(nest: Nest) -> int:
+    return sum(touched_bytes(nest, *access) for access in accesses(nest))
+
+
+def outgrows_cache(nest: Nest) -> int:
+    """1 or 0."""
+    return smaller(1, moved_bytes(nest) // _LAST_CACHE_BYTES)
