@@ -21,6 +21,7 @@ from kbuild.verify.floors import work_of
 from kbuild.verify.timing import time_kernels
 
 NATIVE = NativeBackend("native", {})
+SHORT_SECONDS = 1e-6
 
 
 def with_unknown_first_dimension(static):
@@ -63,13 +64,16 @@ def main():
         assert verdict.status != "wrong", (static.name, verdict.reason)
         times = [time_kernels(static, [fixed], threads, [sized]).seconds for threads in (1, 2)]
         rows.append(([theirs / ours for ours, theirs in times] + [sized_build / fixed_build], times[0][0], static))
-    for position, title in enumerate(("one thread", "two threads", "the compile")):
-        ratios = sorted(row[0][position] for row in rows)
-        tenths = statistics.quantiles(ratios, n=10)
-        print(
-            f"{title}: {statistics.geometric_mean(ratios):.3f} ({tenths[0]:.2f} to {tenths[-1]:.2f} for eight in ten)"
-        )
-    for ratios, seconds, static in sorted(rows, key=lambda row: -max(row[0][:2]))[:15]:
+    longer = [row for row in rows if row[1] >= SHORT_SECONDS]
+    for some, kind in ((rows, "all"), (longer, "a microsecond or more")):
+        print(f"{kind}: {len(some)} kernels")
+        for position, title in enumerate(("one thread", "two threads", "the compile")):
+            ratios = [row[0][position] for row in some]
+            low, *_, high = statistics.quantiles(ratios, n=10)
+            print(f"  {title}: {statistics.geometric_mean(ratios):.3f} ({low:.2f} to {high:.2f} for eight in ten)")
+    extra = [(row[0][0] - 1) * row[1] for row in rows if row[1] < SHORT_SECONDS]
+    print(f"the shorter ones take a median of {statistics.median(extra) * 1e9:.0f} ns more; the worst of the others:")
+    for ratios, seconds, static in sorted(longer, key=lambda row: -max(row[0][:2]))[:12]:
         shape = list(max(static.graph.inputs, key=lambda x: x.size).shape)
         print(f"  {ratios[0]:.2f} {ratios[1]:.2f} {seconds * 1e6:9.2f} us  {shape} {static.name[:70]}")
 

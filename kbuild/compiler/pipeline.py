@@ -53,13 +53,15 @@ def compile_for_any_sizes(
     code, cases, dumped = sized_entry.code_for(graph, target), [], []
     for number, (version, conditions) in enumerate(cases_of(description)):
         levels = stages_of(version, target).levels
-        cases.append(sized_entry.Case(write_program(code, levels, schedule, f"case{number}.step"), conditions))
+        has_only_empty_calls = number > 0 and not any(condition.broadcasts for condition in conditions)
+        program = write_program(code, levels, "plain" if has_only_empty_calls else schedule, f"case{number}.step")
+        cases.append(sized_entry.Case(program, conditions))
         dumped.append((version, levels))
     sized_entry.write_entries(code, name, graph, cases)
     ir = code.text()
     if dump:
         _dump(dump, dumped, ir, target)
-    used = sorted({used for case in cases for used in case.program.schedules})
+    used = cases[0].program.schedules
     return _files(name, graph, sized_entry.sized_image(name, ir, target), target, blockDim=1, schedules=used)
 
 

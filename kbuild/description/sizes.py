@@ -8,6 +8,7 @@ plain int when the unknowns cancel. So most code needs no care for it, given thr
 - A choice that affects only speed goes by `hint(a)`, a guess at the value.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -35,7 +36,7 @@ class Atom:
     |---|---|---|
     | `extent` | an argument's position, an axis | what the caller passes |
     | `div` | a, b | a // b, and a if b is 0 |
-    | `min`, `max` | a, b | |
+    | `min`, `max` | any number | |
     | `broadcast` | any number | the first that is not 1, or else 1 |
     | `differs` | a, b | 0 if they are equal, and else 1 |
     """
@@ -130,6 +131,10 @@ class Size(_Integer):
         return self._hash
 
     def __repr__(self) -> str:
+        return self._text
+
+    @functools.cached_property
+    def _text(self) -> str:
         products = ([str(n)] * (n != 1 or not atoms) + [atom.text for atom in atoms] for atoms, n in self.terms.items())
         text = " + ".join(map("*".join, products))
         return f"({text})" if len(self.terms) > 1 else text
@@ -235,15 +240,28 @@ def divisors(size: int) -> list[int]:
 
 
 def smaller(a: int, b: int) -> int:
+    """Of sizes that are not negative."""
     if surely_at_least(b, a):
         return a
-    return b if surely_at_least(a, b) else _atom("min", (a, b), min(_floor(a), _floor(b)), min(hint(a), hint(b)))
+    return b if surely_at_least(a, b) else _of_all("min", a, b, min, min)
 
 
 def larger(a: int, b: int) -> int:
     if surely_at_least(a, b):
         return a
-    return b if surely_at_least(b, a) else _atom("max", (a, b), max(_floor(a), _floor(b)), max(hint(a), hint(b)))
+    return b if surely_at_least(b, a) else _of_all("max", a, b, max, max)
+
+
+def _of_all(kind: str, a: int, b: int, least: Callable[[int, int], int], guess: Callable[[int, int], int]) -> int:
+    """For an operation whose operands may come in any order and any number of times. A chain of it is one atom."""
+    members = {*_members(kind, a), *_members(kind, b)}
+    ordered = tuple(sorted(members, key=lambda x: (len(str(x)), str(x))))
+    return _atom(kind, ordered, least(_floor(a), _floor(b)), guess(hint(a), hint(b)))
+
+
+def _members(kind: str, size: int) -> Sequence[int]:
+    atom = only_atom(size, kind)
+    return atom.operands if atom else [size]
 
 
 def _floor(size: int) -> int:
@@ -263,13 +281,7 @@ def broadcast(a: int, b: int) -> int:
         return b
     if is_known(a):
         return a
-    members = {*_broadcast_from(a), *_broadcast_from(b)}
-    return _atom("broadcast", tuple(sorted(members, key=str)), min(map(_floor, members)), max(map(hint, members)))
-
-
-def _broadcast_from(size: int) -> Sequence[int]:
-    atom = only_atom(size, "broadcast")
-    return atom.operands if atom else [size]
+    return _of_all("broadcast", a, b, min, max)
 
 
 def substituted(size: int, values: Mapping[Atom, int]) -> int:

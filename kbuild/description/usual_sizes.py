@@ -17,20 +17,21 @@ from kbuild.description.translate import Translation
 
 class Case(NamedTuple):
     graph: Graph
-    conditions: list[Condition]  # that a call must meet, beside those of the description's own graph
+    conditions: list[Condition]  # all that a call must meet
 
 
 def cases_of(description: Description) -> list[Case]:
     """The usual case if there is one, and then the description's own graph unless no call is left with work to do."""
     graph, usual = description.graph, _usual_case(description)
     assert graph
+    general = Case(graph, list(graph.conditions))
     if not usual:
-        return [Case(graph, [])]
+        return [general]
     results = [*usual.graph.writes.values(), *(source for _, source in usual.graph.outputs if source)]
     unknown = set(unknown_inputs(usual.graph))
     is_empty_at_zero = all(unknown <= set(atoms) for x in results for atoms in sizes.terms_of(x.size))
     may_broadcast = any(condition.broadcasts for condition in graph.conditions)
-    return [usual] if is_empty_at_zero and not may_broadcast else [usual, Case(graph, [])]
+    return [usual] if is_empty_at_zero and not may_broadcast else [usual, general]
 
 
 def unknown_inputs(graph: Graph) -> list[Atom]:
@@ -58,7 +59,7 @@ def _usual_case(description: Description) -> Case | None:
         for given, value in pairs
         if not sizes.is_known(given)
     ]
-    return usual and Case(usual, conditions)
+    return usual and Case(usual, [*conditions, *usual.conditions])
 
 
 def _equated(graph: Graph) -> dict[Atom, int]:

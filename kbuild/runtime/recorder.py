@@ -63,6 +63,11 @@ class _Recorder(StateAccess):
     def pass_on(self, kernel_path: str, symbol: str) -> None:
         code, now = self._code, self._code.constant(os.RTLD_NOW, "i32")
         library = code.invoke(self._read("open_library", "ptr").name, [self._text(kernel_path), now], "ptr")
-        code.only_if(library.is_null(), lambda: syscalls.fail(code, f"kbuild: error: {symbol} does not load\n"))
+
+        def fail() -> None:
+            syscalls.print_error(code, f"kbuild: error: {symbol} does not load\n")
+            syscalls.exit_with_failure(code)
+
+        code.only_if(library.is_null(), fail)
         kernel = code.invoke(self._read("find_symbol", "ptr").name, [library, self._text(symbol)], "ptr")
         code.invoke(kernel.name, [self._parameter("arguments")])

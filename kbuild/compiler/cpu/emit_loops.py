@@ -133,6 +133,8 @@ class TiledLoops:
         def partial() -> list[Value]:
             return evaluator.at({dim: extent - rest}, lambda: step(carried), Lanes(dim, power_of_two_above(rest), rest))
 
+        if self._masks_rest and self.nest.may_be_empty:
+            return self._masked_loop(start, stop, step, carried)
         if self._masks_rest:
             end = plus(start, as_value(self.code, stop - start) & -width)
             return self._masked_loop(end, stop, step, count_if_any(self.code, start, end, width, whole, carried))
@@ -146,14 +148,14 @@ class TiledLoops:
         return self.code.when(is_last, partial, carried) if isinstance(is_last, Value) else partial()
 
     def _masked_loop(self, start: Index, stop: Index, step: Step, carried: list[Value]) -> list[Value]:
-        """For the rest of an unknown extent, one register at a time."""
+        """Along an unknown extent, one register at a time."""
         dim, width = self.tiling.vector, min(self._width, self.code.target.vector_bytes // self.nest.element_size)
 
         def some(index: Index, now: list[Value]) -> list[Value]:
             lanes = Lanes(dim, width, least(stop - index, width))
             return self.evaluator.at({dim: index}, lambda: step(now), lanes)
 
-        return count_if_any(self.code, start, stop, width, some, carried)
+        return (count if self.nest.may_be_empty else count_if_any)(self.code, start, stop, width, some, carried)
 
     def _is_short(self, length: int) -> bool:
         """Whether straight code for the innermost loop is no slower to compile than the loop."""

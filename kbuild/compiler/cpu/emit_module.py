@@ -18,13 +18,13 @@ from kbuild.compiler.llvm.index_math import Index, quotient
 from kbuild.compiler.passes import plan_memory
 from kbuild.description.sizes import hint, is_known, larger, smaller
 
-_LAUNCH_CYCLES = 16_000  # less work than this is done before other threads have woken
+_TICKS = 1 << 12  # in a cycle, so that the time for one point of a stage is a whole number
+LAUNCH_TICKS = 16_000 * _TICKS  # less work than this is done before other threads have woken
 _WAKING_CYCLES = 40_000  # for each thread, in the middle of a model, where it may be asleep
 _SHARE_CYCLES = 3_000  # for each thread that is already running
 _PIECE_CYCLES = 200_000  # a longer share is cut into pieces, so that a fast thread can take some from a slow one
 _PRIVATE_BYTES, _LEAST_THREADS = 16 << 20, 16  # fewer threads than the most are used if their buffers would need more
 _SMALL_TASK_CYCLES = 2_000  # a call would cost more than a copy of its code
-_TICKS = 1 << 12  # in a cycle, so that the time for one point of a stage is a whole number
 
 
 class Step(NamedTuple):
@@ -40,7 +40,7 @@ class Program(NamedTuple):
     steps: list[Step]
     shared_bytes: int
     private_bytes: int
-    launches: int  # 1 if the work is enough for threads, and else 0
+    shared_ticks: int  # the time of the work that threads could share
     threads: int  # the most that any step can use
     worthwhile_threads: int
     schedules: list[str]
@@ -87,7 +87,7 @@ def write_program(code: Code, levels: list[list[Stage]], pinned: str | None = No
         writer.steps,
         writer.shared_bytes,
         writer.private_bytes,
-        writer.launches,
+        writer.shared_ticks,
         writer.threads,
         writer.worthwhile_threads,
         sorted(names),
@@ -114,9 +114,9 @@ class _Writer:
         self._repeats = Counter(work.key for phase in phases for work in phase)
         self._functions: dict[Hashable, str] = {}
         shared = [work for phase in phases if _threads_for(phase) != 1 for work in phase if work.task.blocks != 1]
-        self.launches = smaller(1, _in_units(_LAUNCH_CYCLES, shared))
+        self.shared_ticks = sum(work.ticks for work in shared)
         with_room = larger(_LEAST_THREADS, _PRIVATE_BYTES // larger(1, self.private_bytes))
-        most = larger(1, self.launches * smaller(MOST_THREADS, with_room))
+        most = larger(1, smaller(1, self.shared_ticks // LAUNCH_TICKS) * smaller(MOST_THREADS, with_room))
         self.worthwhile_threads = larger(1, smaller(most, _in_units(_WAKING_CYCLES, shared)))
         self.block_dim = min(2**31 - 1, max(hint(work.task.blocks) for work in shared)) if most != 1 else 1
         serial: list[_Work] = []

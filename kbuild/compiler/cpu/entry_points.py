@@ -66,13 +66,14 @@ def entry_points(target: Target) -> Linked:
 
 @functools.cache
 def plan_follower(target: Target) -> Linked:
-    """`follow(plan, arguments)`. What lies after it is a plan with no steps, which leads to the runtime."""
+    """What all kernels of unknown sizes share. After it lies a plan with no steps, which leads to the runtime."""
     code = Code(target)
     code.lines.append("@plan = external hidden constant i64")
     member = team.define_member(code)
     code.function(
         "void @follow(ptr %plan, ptr %arguments)", lambda: _with_any_callbacks(Value(code, "%plan", "ptr"), member)
     )
+    code.function("void @print_number(i64 %number)", lambda: syscalls.print_number(Value(code, "%number", "i64")))
     return link(codegen.object_code(code.text(), target), end_symbol="plan")
 
 
@@ -122,12 +123,19 @@ def _with_any_callbacks(table: Value, member: Value) -> None:
     code = table.code
     arguments, runtime = Value(code, "%arguments", "ptr"), _from_runtime(Value(code, "@plan", "ptr"))
     runtime[OBSERVE] = Value(code, "null", "ptr")
-    own = _Callbacks(_launch_alone, syscalls.map_pages, syscalls.unmap_pages)
-    code.only_if(
-        code.load(arguments, "ptr").is_null(),
-        lambda: _follow_plan(table, arguments, member, runtime, own),
-        lambda: _follow_plan(table, arguments, member, runtime, _given_callbacks(arguments)),
-    )
+    given, has_none = _given_callbacks(arguments), code.load(arguments, "ptr").is_null()
+
+    def launch(task: Value, state: Value) -> None:
+        code.only_if(has_none, lambda: _launch_alone(task, state), lambda: given.launch(task, state))
+
+    def allocate(size: Value) -> Value:
+        mapped = code.when(has_none, lambda: [syscalls.map_pages(size)], [Value(code, "null", "ptr")])
+        return code.when(~has_none, lambda: [given.allocate(size)], mapped)[0]
+
+    def release(block: Value, size: Value) -> None:
+        code.only_if(has_none, lambda: syscalls.unmap_pages(block, size), lambda: given.release(block, size))
+
+    _follow_plan(table, arguments, member, runtime, _Callbacks(launch, allocate, release))
 
 
 def _directly(table: Value) -> None:

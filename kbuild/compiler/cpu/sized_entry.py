@@ -4,12 +4,12 @@ They check the sizes, pick the program that suits them, and work out its plan. F
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kbuild.compiler.cpu import entry_points, plan, syscalls
 from kbuild.compiler.cpu.elf import Image
-from kbuild.compiler.cpu.emit_module import Program
+from kbuild.compiler.cpu.emit_module import LAUNCH_TICKS, Program
 from kbuild.compiler.cpu.link import link
 from kbuild.compiler.llvm import codegen
 from kbuild.compiler.llvm.builder import Code, Value
@@ -21,6 +21,7 @@ from kbuild.description import Graph
 from kbuild.description.sizes import Condition, extents_in, is_known
 
 _MOST_SHAPES_SHOWN = 12
+_QUICK_TO_COMPILE = "noinline optnone"
 
 
 class Case(NamedTuple):
@@ -43,17 +44,18 @@ def _extent_address(code: Code, tensors: int, argument: int, axis: int) -> Value
 
 
 def write_entries(code: SizedCode, name: str, graph: Graph, cases: Sequence[Case]) -> None:
-    """The first case that a call meets runs. If it meets none, every result is empty."""
-    code.lines.append("declare hidden void @follow(ptr, ptr)")
+    """A second case takes every sound call that the first does not. Without one, such a call's results are empty."""
+    code.lines += ["declare hidden void @follow(ptr, ptr)", "declare hidden void @print_number(i64)"]
     code.function("void @sized(ptr %arguments)", lambda: _check_and_run(code, name, graph, cases))
     code.function("void @second(ptr %tensors, ptr %sizes)", lambda: _without_callbacks(code, graph))
-    code.function("i32 @shapes(ptr %arguments)", lambda: _fill_in_shapes(code, graph), None)
+    code.function("i32 @shapes(ptr %arguments)", lambda: _fill_in_shapes(code, graph), None, _QUICK_TO_COMPILE)
 
 
 def sized_image(name: str, ir: str, target: Target) -> Image:
     common = entry_points.plan_follower(target._replace(fast_math=False))
     start, head = len(common.code), plan.packed(plan.Header(0, 0, 0, 0, 0, 0), [])
-    own = link(codegen.object_code(ir, target), start + len(head), placed={"follow": common.functions["follow"].start})
+    placed = {symbol: place.start for symbol, place in common.functions.items()}
+    own = link(codegen.object_code(ir, target), start + len(head), placed=placed)
     symbols = {name: "second", f"{name}_sized": "sized", f"{name}_shapes": "shapes"}
     exports = {symbol: own.functions[function] for symbol, function in symbols.items()}
     return Image(target.arch, common.code + head + own.code, exports, entry_points.runtime_table(exports, start))
@@ -89,31 +91,42 @@ def _fill_in_shapes(code: SizedCode, graph: Graph) -> Value:
 
 
 def _check_and_run(code: SizedCode, name: str, graph: Graph, cases: Sequence[Case]) -> None:
-    def first_that_suits(rest: Sequence[Case]) -> None:
-        if rest:
-            unsuited = code.broken(rest[0].conditions)
-            code.only_if(~unsuited, lambda: _run(code, rest[0].program), lambda: first_that_suits(rest[1:]))
+    """Only the first case's test is on the way of a usual call."""
 
-    code.only_if(code.broken(graph.conditions), lambda: _refuse(code, name, graph), lambda: first_that_suits(cases))
+    def others() -> None:
+        code.only_if(code.broken(graph.conditions), lambda: _refuse(code, name, graph), run_second)
+
+    def run_second() -> None:
+        for case in cases[1:]:
+            _by_plan(code, case.program)
+
+    code.only_if(code.broken(cases[0].conditions), lambda: _aside(code, others), lambda: _run(code, cases[0].program))
+
+
+def _aside(code: Code, body: Callable[[], None]) -> None:
+    """In a function of its own, for code whose speed does not count."""
+    name = code.fresh("@aside")
+    code.function(f"void {name}(ptr %arguments)", body, attributes=_QUICK_TO_COMPILE)
+    code.invoke(name, [Value(code, "%arguments", "ptr")])
 
 
 def _refuse(code: Code, name: str, graph: Graph) -> None:
-    def body() -> None:
-        parts: list[str | Value] = [f"kbuild: error: the kernel {name} was given sizes that do not fit one another:"]
-        for tensor in graph.inputs[:_MOST_SHAPES_SHOWN]:
-            for axis, extent in enumerate(tensor.shape):
-                parts += [", " if axis else " [", str(extent) if is_known(extent) else as_value(code, extent)]
-            parts.append("]")
-        runs = itertools.groupby([*parts, "\n"], type)
-        syscalls.fail(code, *(x for kind, run in runs for x in (["".join(map(str, run))] if kind is str else run)))
-
-    code.function("void @refuse(ptr %arguments)", body)
-    code.invoke("@refuse", [Value(code, "%arguments", "ptr")])
+    parts: list[str | Value] = [f"kbuild: error: the kernel {name} was given sizes that do not fit one another:"]
+    for tensor in graph.inputs[:_MOST_SHAPES_SHOWN]:
+        for axis, extent in enumerate(tensor.shape):
+            parts += [", " if axis else " [", str(extent) if is_known(extent) else as_value(code, extent)]
+        parts.append("]")
+    for kind, run in itertools.groupby([*parts, "\n"], type):
+        if kind is str:
+            syscalls.print_error(code, "".join(map(str, run)))
+        else:
+            code.invoke("@print_number", [x for x in run if isinstance(x, Value)])
+    syscalls.exit_with_failure(code)
 
 
 def _run(code: Code, program: Program) -> None:
     """A small call skips the plan, which would take longer than its steps."""
-    arguments, planned = Value(code, "%arguments", "ptr"), code.fresh("@planned")
+    arguments, needed = Value(code, "%arguments", "ptr"), program.shared_bytes + program.private_bytes
 
     def directly() -> None:
         shared = code.stack(f"[{STACK_BYTES} x i8]", ALIGNMENT) if needed != 0 else arguments
@@ -121,10 +134,8 @@ def _run(code: Code, program: Program) -> None:
         for step in program.steps:
             code.invoke(f"@{step.name}", [arguments, shared, private, *alone])
 
-    needed = program.shared_bytes + program.private_bytes
-    code.function(f"void {planned}(ptr %arguments)", lambda: _by_plan(code, program))
-    is_small = as_value(code, program.launches).equals(0) & (as_value(code, needed) <= STACK_BYTES)
-    code.only_if(is_small, directly, lambda: code.invoke(planned, [arguments]))
+    is_small = (as_value(code, program.shared_ticks) < LAUNCH_TICKS) & (as_value(code, needed) <= STACK_BYTES)
+    code.only_if(is_small, directly, lambda: _aside(code, lambda: _by_plan(code, program)))
 
 
 def _by_plan(code: Code, program: Program) -> None:

@@ -96,17 +96,16 @@ def close_file(descriptor: Value) -> None:
     _system_call(descriptor.code, "close", descriptor)
 
 
-def fail(code: Code, *parts: str | Value) -> None:
-    """Writes text and whole numbers to standard error, and ends the process with code 1."""
-    for part in parts:
-        if isinstance(part, Value):
-            _write_number(part)
-        else:
-            _system_call(code, "write", 2, code.table(list(part.encode()), "i8"), len(part.encode()))
+def exit_with_failure(code: Code) -> None:
     _system_call(code, "exit_group", 1)
 
 
-def _write_number(number: Value) -> None:
+def print_error(code: Code, text: str) -> None:
+    _system_call(code, "write", 2, code.table(list(text.encode()), "i8"), len(text.encode()))
+
+
+def print_number(number: Value) -> None:
+    """To standard error."""
     code, digits = number.code, number.code.stack(f"[{_MOST_DIGITS} x i8]")
 
     def last_digit(carried: list[Value]) -> tuple[list[Value], Value]:

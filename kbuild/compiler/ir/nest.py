@@ -11,7 +11,7 @@ from kbuild.compiler.ir.nodes import Buffer, Node
 from kbuild.compiler.llvm.conversions import computed_size
 from kbuild.compiler.llvm.elementwise import weight_of
 from kbuild.description.dtypes import BOOL, DType
-from kbuild.description.sizes import hint, is_known
+from kbuild.description.sizes import hint, is_known, surely_at_least
 
 
 class Sink(NamedTuple):
@@ -78,6 +78,11 @@ class Nest:
     @property
     def buffers(self) -> list[Buffer]:
         return [term.buffer for term in self.terms if term.buffer] + [store.buffer for store in self.stores]
+
+    @property
+    def may_be_empty(self) -> bool:
+        """Such a nest serves only the unusual calls of a kernel of unknown sizes, so its code is kept short."""
+        return not surely_at_least(self.size, 1)
 
     @functools.cached_property
     def likely(self) -> "Nest":

@@ -62,11 +62,16 @@ class SizedCode(Code):
         if atom.kind == "extent":
             return self._read_extent(self, *atom.operands)
         operands = [self.constant(x, "i64") for x in atom.operands]
-        if atom.kind == "broadcast":
-            return functools.reduce(lambda first, other: first.equals(1).select(other, first), operands)
-        left, right = operands
-        if atom.kind == "div":
-            return left.binary("udiv", right.intrinsic("smax", 1) if isinstance(atom.operands[1], Size) else right)
-        if atom.kind == "differs":
-            return left.compare("ne", right).convert("zext", "i64")
-        return left.intrinsic(f"s{atom.kind}", right)
+        return functools.reduce(functools.partial(self._combined, atom.kind), operands)
+
+    def _combined(self, kind: str, left: Value, right: Value) -> Value:
+        def compute() -> Value:
+            if kind == "broadcast":
+                return left.equals(1).select(right, left)
+            if kind == "div":
+                return left.binary("udiv", right if right.name.isdecimal() else right.intrinsic("smax", 1))
+            if kind == "differs":
+                return left.compare("ne", right).convert("zext", "i64")
+            return left.intrinsic(f"s{kind}", right)
+
+        return self._once((kind, left.name, right.name), compute)

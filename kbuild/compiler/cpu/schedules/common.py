@@ -24,6 +24,8 @@ _LINE_BYTES = 64
 def vector_width(nest: Nest, dim: int, target: Target) -> int:
     """Several registers at a time hide the loop and the latency of long chains, but LLVM takes longer over them."""
     width, extent, weight = target.vector_bytes // nest.element_size, nest.extents[dim], nest.weight(dim)
+    if nest.may_be_empty:
+        return width
     budget = 24 if hint(nest.size) < 4096 else 32 if weight <= 8 else 200
     has_polynomial = any(term.kind == nodes.APPLY and term.detail in TRANSCENDENTAL for term in nest.terms)
     for registers in (4, 2) if weight <= 8 or has_polynomial else (2,):
@@ -47,7 +49,7 @@ def streamed_stores(nest: Nest, width: int, target: Target) -> list[Store]:
     """For loops in memory order: the results that are best written past the cache, so that they are not read first."""
     if target.arch != "x86_64" or hint(nest.size) < 1 << 19 or hint(nest.extents[-1]) < width:
         return []
-    if outgrows_cache(nest) == 0:
+    if nest.may_be_empty or outgrows_cache(nest) == 0:
         return []
     dense, read = tuple(dense_strides(nest.extents)), {term.buffer for term in nest.loads}
     row = common_divisor(width, nest.extents[-1]) if len(nest.extents) > 1 else width
