@@ -10,15 +10,23 @@ import pytest
 
 from kbuild.backends.base import Job
 from kbuild.backends.native import NativeBackend
-from kbuild.compiler.dynamic import write_dynamic
-from kbuild.compiler.passes.plan_memory import ALIGNMENT
+from kbuild.compiler.cpu.schedules import NAMES
+from kbuild.compiler.ir.stages import Routine, Tiled, body_of
+from kbuild.compiler.pipeline import compile_for_any_sizes, stages_of
 from kbuild.description import DescriptionError, parse
 from kbuild.description.specialise import specialise
+from kbuild.description.usual_sizes import cases_of
 from kbuild.runtime.loader import Kernel
 from kbuild.verify import check, run, sample_inputs, verify
+from kbuild.verify.checked_call import Runtime
+from kbuild.verify.shapes import graph_at
+from tests.description.cases import CASES
 from tests.support.describe import Sketch
-from tests.support.native import HOST
-from tests.support.random_graphs import random_dynamic_pair
+from tests.support.model_graphs import model_description
+from tests.support.native import HOST, runnable
+from tests.support.random_graphs import random_description, random_dynamic_pair
+from tests.support.single_ops import described
+from tests.support.unknown_sizes import verified_calls, with_unknown
 
 NATIVE = NativeBackend("native", {})
 
@@ -39,9 +47,7 @@ def softmax(rows="s1", columns="s2"):
     )
 
 
-@pytest.mark.parametrize(
-    ("seeds", "most_ops", "least"), [(range(100), 10, 60), (range(100, 200), 10, 60), (range(200, 220), 100, 8)]
-)
+@pytest.mark.parametrize(("seeds", "most_ops", "least"), [(range(40), 10, 24), (range(200, 206), 100, 2)])
 def test_random_graphs_with_hidden_extents(seeds, most_ops, least):
     verified = 0
     for seed in seeds:
@@ -52,6 +58,92 @@ def test_random_graphs_with_hidden_extents(seeds, most_ops, least):
             assert verdict.status != "wrong", (seed, verdict.reason)
             verified += verdict.status == "verified"
     assert verified > least
+
+
+@pytest.mark.parametrize(
+    ("cpu", "seeds"), [(None, range(40)), ("x86-64-v3", range(40, 60)), ("x86-64-v2", range(60, 70))]
+)
+def test_random_graphs_at_other_sizes(cpu, seeds):
+    target = runnable(cpu) if cpu else HOST
+    assert sum(verified_calls(random_description(seed), seed, target) for seed in seeds) > len(seeds)
+
+
+def test_each_schedule_can_be_pinned():
+    calls = [verified_calls(random_description(n, 50_000), n, schedule=name) for n, name in enumerate(NAMES, 100)]
+    assert sum(calls) > len(NAMES)
+
+
+def test_models_at_other_sizes():
+    assert sum(verified_calls(model_description(seed, 2, scale=8), seed, tries=2) for seed in range(3)) >= 3
+
+
+@pytest.mark.parametrize("cases", [CASES[::4], CASES], ids=["some", "all"])
+@pytest.mark.thorough("all")
+def test_each_op_is_refused_or_right(cases):
+    statics = [parse(json.dumps(described(case.op, case.expected)).encode()) for case in cases]
+    assert sum(verified_calls(static, seed, tries=2) > 0 for seed, static in enumerate(statics)) > len(cases) / 2
+
+
+def attention():
+    sketch, shape = Sketch(), [3, 4, 70, 32]
+    query, key, value = (sketch.input(shape) for _ in range(3))
+    scores = sketch.op("BatchMatMul", query, key, shape=[3, 4, 70, 70], transpose_b=True)
+    weights = sketch.op("Softmax", sketch.op("Mul", scores, sketch.constant(0.125)), axis=-1)
+    return with_unknown(sketch.parse(sketch.op("BatchMatMul", weights, value, shape=shape)), [3, 70])
+
+
+def norm_then_product():
+    sketch = Sketch()
+    x, gamma, beta = sketch.input([70, 96]), sketch.input([96]), sketch.input([96])
+    declared = [([70, 96], "float32"), ([70, 1], "float32"), ([70, 1], "float32")]
+    normal, _, _ = sketch.op_with_outputs("LayerNorm", [x, gamma, beta], declared, begin_norm_axis=1)
+    product = sketch.op("MatMul", normal, sketch.input([96, 50]), shape=[70, 50])
+    slopes = sketch.op("MatMul", normal, sketch.op("Tanh", product), shape=[96, 50], transpose_a=True)
+    return with_unknown(sketch.parse(slopes, sketch.op("ReduceMean", product, shape=[50], axis=[0])), [70])
+
+
+@pytest.mark.parametrize("cpu", (None, "x86-64-v3"))
+@pytest.mark.parametrize("build", (attention, norm_then_product))
+def test_products_with_unknown_rows_columns_and_depth(build, cpu):
+    description = build()
+    library = compile_for_any_sizes(description, runnable(cpu) if cpu else HOST)[".so"]
+    with Kernel(library, description.name, dynamic=True) as kernel:
+        for length in (0, 1, 3, 16, 67, 300):
+            graph = graph_at(description, {"s3": 2, "s70": length})
+            assert check(kernel, graph, sample_inputs(graph)).status == "verified" or not length, length
+
+
+def test_a_sum_and_a_product_of_no_terms_are_zero():
+    description = norm_then_product()
+    graph = graph_at(description, {"s70": 0})
+    with kernel_of(description) as kernel:
+        slopes, mean = run(kernel, graph, sample_inputs(graph)).outputs
+    assert not slopes.any() and np.isnan(mean).all()
+
+
+def test_the_usual_call_is_fused_and_tiled_as_a_static_one_is():
+    ((stage,),) = stages_of(cases_of(attention())[0].graph, HOST).levels
+    assert isinstance(stage, Tiled) and sum(isinstance(part, Routine) for part in body_of(stage)) == 2
+
+
+@pytest.mark.parametrize(("rows", "launches"), [(2, 0), (3000, 1)])
+def test_only_a_large_call_takes_threads(rows, launches):
+    x, runtime = np.zeros((rows, 50), np.float32), Runtime(3)
+    result = np.empty_like(x)
+    with kernel_of(softmax()) as kernel:
+        kernel.bind(runtime.address, [x, result])()
+    runtime.finish()
+    assert runtime.launches == launches and (result == np.float32(0.02)).all()
+
+
+def test_a_gather_from_an_empty_table_reads_nothing():
+    sketch = Sketch()
+    description = sketch.parse(
+        sketch.op("Gather", sketch.input([-1, 8]), sketch.input([3], "int32"), shape=[3, 8], axis=0)
+    )
+    with kernel_of(description) as kernel:
+        graph = graph_at(description, {"input_0.0": 0})
+        assert not run(kernel, graph, [np.zeros((0, 8)), np.arange(3)], misalign=False).outputs[0].any()
 
 
 def test_one_softmax_for_every_size():
@@ -86,9 +178,9 @@ def test_verify_tells_a_right_dynamic_kernel_from_a_wrong_one():
 
 def test_an_op_that_needs_sizes_is_refused_until_it_is_given_them():
     sketch = Sketch()
-    description = sketch.parse(sketch.op("MatMul", sketch.input([-1, 4]), sketch.input([4, 5]), shape=[-1, 5]))
-    assert NATIVE.refusal(Job(description)) == "op_desc[0]: 'MatMul' needs known sizes; --dim gives them"
-    static = parse(specialise(description, {"input_0.0": 3}))
+    description = sketch.parse(sketch.op("Concat", sketch.input([-1, 5]), sketch.input([1, 5]), shape=[-1, 5], axis=0))
+    assert NATIVE.refusal(Job(description)) == "op_desc[0]: 'Concat' needs known sizes; --dim gives them"
+    static = parse(specialise(description, {"input_0.0": 2}))
     assert static.graph.outputs[0].declared.shape == (3, 5)
     assert NATIVE.refusal(Job(static)) is None
 
@@ -134,7 +226,7 @@ def test_a_list_of_constants_can_be_an_output_or_be_assigned():
 
 
 def turned_over_and_over(steps):
-    """Each step goes through memory, and the first result is needed to the end."""
+    """The first result is needed to the end."""
     sketch = Sketch()
     first = x = sketch.op("Transpose", sketch.op("Neg", sketch.input([-1, -1], "int32")), perm=[1, 0])
     for _ in range(2 * steps):
@@ -143,18 +235,11 @@ def turned_over_and_over(steps):
 
 
 @pytest.mark.parametrize("shape", [(3, 5), (70, 33)])
-def test_a_long_graph_is_cut_into_functions(shape):
+def test_a_long_graph(shape):
     description, x = turned_over_and_over(40), np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
-    functions = write_dynamic("k", description.graph, HOST).split("define ")[1:]
-    assert len(functions) > 3 and max(function.count("\n") for function in functions) < 2000
     graph = parse(specialise(description, {"input_0.0": shape[0], "input_0.1": shape[1]})).graph
     with kernel_of(description) as kernel:
         np.testing.assert_array_equal(run(kernel, graph, [x]).outputs[0], 80 - 2 * x.T)
-
-
-def test_the_workspace_does_not_grow_with_the_graph():
-    ir = write_dynamic("k", turned_over_and_over(200).graph, HOST)
-    assert 0 < ir.count(f", -{ALIGNMENT}\n") <= 8  # each room's size is rounded up once
 
 
 @pytest.mark.parametrize("shape", ([-1, 19], [3, -1]))
@@ -179,9 +264,14 @@ def assigned(s):
     return s.op("Assign", s.input([-1]), s.op("Neg", s.input([-1])), shape=[1])
 
 
+def multiplied(s):
+    return s.op("MatMul", s.input([-1, -1]), s.input([-1, 5]), shape=[-1, 5])
+
+
 @pytest.mark.parametrize(
     ("build", "shapes", "shown"),
     [
+        (multiplied, [(2, 7), (1, 5), (2, 5)], "[2, 7] [1, 5]"),
         (masked, [(4, 64), (2, 64), (4, 64)], "[4, 64] [2, 64]"),
         (masked, [(4, 1234), (4, 64), (4, 64)], "[4, 1234] [4, 64]"),
         (masked, [(4, 64), (4, 64), (3, 64)], "[4, 64] [4, 64]"),

@@ -27,8 +27,12 @@ def levels_of(description):
 
 
 def program_of(description):
-    code = Code(HOST)
-    return write_program(code, levels_of(description)), code.text()
+    return write_program(Code(HOST), levels_of(description))
+
+
+def ir_of(description):
+    write_program(code := Code(HOST), levels_of(description))
+    return code.text()
 
 
 def summed(sketch, x, *axes, name="ReduceSum"):
@@ -106,7 +110,7 @@ def long_graph(ops, size):
 def test_a_long_graph_is_cut_into_short_functions_that_reuse_their_workspace():
     description = long_graph(3000, 64)
     program = program_of(description)
-    assert max(function.count("\n") for function in program.ir.split("define")) < 2500
+    assert max(function.count("\n") for function in ir_of(description).split("define")) < 2500
     assert program.shared_bytes <= 24 * 64 * 64 * 4
     assert assert_right(description).status == "verified"
 
@@ -126,7 +130,7 @@ def test_views_of_views_do_not_multiply_the_work():
         halves = [sketch.op("Slice", x, shape=[length], begin=[start], size=[length]) for start in (0, 1)]
         x = sketch.op("Add", *halves)
     description = sketch.parse(x)
-    assert program_of(description).ir.count("fadd") < 5000
+    assert ir_of(description).count("fadd") < 5000
     assert assert_right(description).status == "verified"
 
 
@@ -216,5 +220,5 @@ def test_attention_never_holds_its_scores():
 
 
 def test_equal_layers_share_their_code():
-    three, twelve = (program_of(transformer_description(layers, 256, 256)).ir for layers in (3, 12))
+    three, twelve = (ir_of(transformer_description(layers, 256, 256)) for layers in (3, 12))
     assert twelve.count("@llvm.fma") == three.count("@llvm.fma")

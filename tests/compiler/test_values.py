@@ -261,3 +261,12 @@ def test_elem_any_sets_a_flag_and_never_clears_it(before, is_set, after):
     flag, found = sketch.input([1]), sketch.op("ElemAny", sketch.input([50], "bool"), shape=[1], dtype="float32")
     description = sketch.parse(sketch.op("Assign", flag, found))
     assert results_of(description, np.float32([before]), np.arange(50) * is_set == 7).written[0] == after
+
+
+def test_a_write_that_waits_for_a_copy_is_whole_after_a_tiled_stage():
+    """Two inputs swap through a transpose, so the new values wait in buffers that outlive the tiles."""
+    s = Sketch()
+    x, y = s.input([512, 512]), s.input([512, 512])
+    softened = s.op("Softmax", x, axis=-1)
+    assigned = [s.op("Assign", y, softened, shape=[1]), s.op("Assign", x, s.op("Transpose", y, perm=[1, 0]), shape=[1])]
+    assert assert_right(s.parse(*assigned)).status == "verified"

@@ -200,6 +200,41 @@ def dynamic_batches():
     return batches()
 
 
+class Attention(nn.Cell):
+    def __init__(self, width=24, heads=3):
+        super().__init__()
+        self.width, self.heads, self.norm = width, heads, nn.LayerNorm((width,))
+        self.query, self.key, self.value, self.merge = (nn.Dense(width, width) for _ in range(4))
+
+    def by_head(self, x):
+        return x.reshape(x.shape[0], -1, self.heads, self.width // self.heads).transpose(0, 2, 1, 3)
+
+    def construct(self, x):
+        normal = self.norm(x)
+        scores = ops.matmul(self.by_head(self.query(normal)), self.by_head(self.key(normal)).transpose(0, 1, 3, 2))
+        mixed = ops.matmul(ops.softmax(scores * 0.3), self.by_head(self.value(normal)))
+        x = x + ops.gelu(self.merge(mixed.transpose(0, 2, 1, 3).reshape(x.shape[0], -1, self.width)), "tanh")
+        return (x * x).sum()
+
+
+def lengths():
+    """As `batches`, for a transformer's block on sequences of twenty lengths."""
+    ms.set_seed(0)
+    net = Attention()
+    step = nn.TrainOneStepCell(net, nn.Momentum(net.trainable_params(), 1e-6, 0.9))
+    step.set_inputs(ms.Tensor(shape=[2, None, 24], dtype=ms.float32))
+    random, losses, kernels = np.random.default_rng(0), [], []
+    for length in random.permutation(range(1, 200, 10)):
+        losses.append(float(step(ms.Tensor(random.standard_normal((2, length, 24), np.float32))).asnumpy()))
+        kernels.append(len(os.listdir("akg_kernel_meta")) if os.path.isdir("akg_kernel_meta") else 0)
+    return {"losses": losses, "kernels": kernels}
+
+
+def dynamic_lengths():
+    ms.set_context(enable_graph_kernel=True, graph_kernel_flags="--enable_dynamic_shape_fusion")
+    return lengths()
+
+
 def rank():
     from mindspore import communication
 

@@ -74,6 +74,13 @@ def test_one_build_serves_every_batch_size_and_static_kernels_serve_v2(project, 
     assert len(dynamic) > 5 and any("ReduceSum" in name for name in dynamic)
 
 
+@pytest.mark.thorough("2.10.0")
+def test_one_build_serves_a_transformer_at_twenty_lengths(project, any_mindspore_python):
+    (unfused, fused), tally, _ = run(project, "--", any_mindspore_python, PROGRAMS, "lengths", "dynamic_lengths")
+    assert fused["losses"] == pytest.approx(unfused["losses"], rel=1e-4) and len(fused["losses"]) == 20
+    assert tally["built"] > 5 and not tally["failed"] and len(set(fused["kernels"])) == 1
+
+
 @pytest.mark.thorough
 def test_four_ranks_in_one_folder_train_though_a_kernel_fails(project, mindspore_python):
     project.configure(FAILING)

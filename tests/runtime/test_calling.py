@@ -1,5 +1,6 @@
 """`kbuild.load`."""
 
+import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -21,10 +22,11 @@ def folder(tmp_path_factory):
     layers, update, dynamic = Sketch("layers"), Sketch("update"), Sketch("dynamic")
     x, weights = layers.input([300, 200]), layers.input([200, 200])
     weight = update.input([5])
+    scores = dynamic.op("MatMul", dynamic.input([-1, -1]), dynamic.input([-1, -1]))
     descriptions = [
         layers.text(layers.op("MatMul", layers.op("Tanh", layers.op("MatMul", x, weights)), weights)),
         update.text(update.op("Assign", weight, update.op("Sub", weight, update.input([5])), shape=[1])),
-        dynamic.text(dynamic.op("Neg", dynamic.input([-1]))),
+        dynamic.text(dynamic.op("Softmax", scores, axis=-1)),
     ]
     output = tmp_path_factory.mktemp("kernels")
     assert kbuild.build(descriptions, output, no_cache=True).ok
@@ -65,7 +67,29 @@ def test_wrong_inputs(folder, inputs, error, message):
         kbuild.load(folder / "update.so")(*inputs)
 
 
-@pytest.mark.parametrize(("name", "message"), [("missing.so", "cannot be read"), ("dynamic.so", "--dim")])
-def test_what_cannot_be_loaded(folder, name, message):
-    with pytest.raises(kbuild.KbuildError, match=message):
-        kbuild.load(folder / name)
+def test_a_missing_kernel(folder):
+    with pytest.raises(kbuild.KbuildError, match="cannot be read"):
+        kbuild.load(folder / "missing.so")
+
+
+def softmax_of_product(kernel, rows, depth, columns):
+    a, b = (np.random.default_rng(0).standard_normal(x, np.float32) / 4 for x in ((rows, depth), (depth, columns)))
+    powers = np.exp(a @ b)
+    np.testing.assert_allclose(kernel(a, b)[0], powers / powers.sum(1, keepdims=True), rtol=1e-4, strict=True)
+
+
+def test_unknown_sizes_follow_from_the_inputs(folder):
+    kernel = kbuild.load(folder / "dynamic.so")
+    for sizes in [(1, 1, 1), (0, 4, 2), (3, 0, 2), (500, 70, 333)]:
+        softmax_of_product(kernel, *sizes)
+    with pytest.raises(ValueError, match=r"do not fit one another: \[2, 3\], \[4, 5\]"):
+        kernel(np.ones((2, 3), np.float32), np.ones((4, 5), np.float32))
+
+
+def test_a_fork_can_call_a_kernel_that_has_used_threads(folder):
+    kernel = kbuild.load(folder / "dynamic.so")
+    softmax_of_product(kernel, 500, 70, 333)
+    child = multiprocessing.get_context("fork").Process(target=softmax_of_product, args=(kernel, 500, 70, 333))
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
