@@ -287,13 +287,13 @@ def broadcast(a: int, b: int) -> int:
 def substituted(size: int, values: Mapping[Atom, int]) -> int:
     """With these unknown extents replaced."""
 
+    if extent := only_atom(size, "extent"):
+        return values.get(extent, size)
+
     def of_atom(atom: Atom) -> int:
         if atom.kind == "extent":
             return values.get(atom, Size({(atom,): 1}))
-        first, *others = (substituted(x, values) for x in atom.operands)
-        for other in others:
-            first = _OPERATIONS[atom.kind](first, other)
-        return first
+        return functools.reduce(_OPERATIONS[atom.kind], [substituted(x, values) for x in atom.operands])
 
     return sum(n * math.prod(map(of_atom, atoms)) for atoms, n in terms_of(size).items())
 

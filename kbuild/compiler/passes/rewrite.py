@@ -16,7 +16,7 @@ from kbuild.description.graph import (
     Shape,
     Tensor,
 )
-from kbuild.description.sizes import hint
+from kbuild.description.sizes import hint, is_known
 
 
 def rewrite(graph: Graph, fast_math: bool = False) -> Graph:
@@ -25,7 +25,31 @@ def rewrite(graph: Graph, fast_math: bool = False) -> Graph:
     for needs, kind in (("Pad", _JoinPads), ("BroadcastTo", _BroadcastLate), ("Windows", _ChannelsLast)):
         if needs in names:
             graph = kind(graph).run()
+    if any(condition.broadcasts for condition in graph.conditions):
+        graph = _at_readers_extents(graph)
     return _Reciprocals(graph).run() if fast_math and "Div" in names else graph
+
+
+def _at_readers_extents(graph: Graph) -> Graph:
+    """Computes an elementwise op over its readers' unknown extents, which its own either equal or are broadcast to.
+
+    Then only what is loaded may be broadcast, and a chain of such ops is one loop.
+    """
+    results = (*graph.writes.values(), *(source for _, source in graph.outputs if source))
+    wanted: dict[int, Shape] = {x.id: x.shape for x in results}
+    ops = []
+    for op in reversed(graph.ops):
+        if op.name in ELEMENTWISE:
+            op = op._replace(output=op.output._replace(shape=wanted.get(op.output.id, op.output.shape)))
+        for x in op.inputs:
+            pairs = zip(x.shape, op.output.shape[-len(x.shape) :])
+            shape = tuple(own if is_known(own) else n for own, n in pairs) if op.name in ELEMENTWISE else x.shape
+            wanted[x.id] = shape if wanted.get(x.id, shape) == shape else x.shape
+        ops.append(op)
+    made = {op.output.id: op.output for op in ops}
+    return graph._replace(
+        ops=tuple(op._replace(inputs=tuple(made.get(x.id, x) for x in op.inputs)) for op in ops[::-1])
+    )
 
 
 class _Rewriter:

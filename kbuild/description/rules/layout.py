@@ -7,6 +7,7 @@ from kbuild.description.builder import Builder, Pick, as_indices, every, normal_
 from kbuild.description.dtypes import INT32, INT64
 from kbuild.description.errors import InvalidOpError, UnsupportedOpError
 from kbuild.description.graph import UNKNOWN, Shape, Tensor, same_layout
+from kbuild.description.json_reader import WrittenTensor
 from kbuild.description.rules.call import Call, rule
 from kbuild.description.rules.fractal import FRACTAL_NZ, from_fractal, to_fractal
 from kbuild.description.sizes import UnknownSizeError, is_known, smaller, surely_at_least
@@ -14,10 +15,17 @@ from kbuild.description.sizes import UnknownSizeError, is_known, smaller, surely
 _OPEN_END = 2**31 - 1  # MindSpore writes this, or more, for the end of an axis whose size it does not know
 
 
+def _unknown_symbols(x: WrittenTensor) -> list[str]:
+    symbols = x.symbols if type(x.symbols) is list else []
+    return [str(symbol) for symbol, extent in zip(symbols, x.shape) if extent == UNKNOWN]
+
+
 @rule("Reshape", "ExpandDims", "Squeeze", "Flatten", "EquivFormat")
 def _reshape(call: Call) -> Tensor:
     x, shape, written = call.tensor(0), call.declared_shape, call.op.inputs[0].shape
-    if UNKNOWN in shape and same_layout(written, shape):
+    before, after = (_unknown_symbols(x) for x in (call.op.inputs[0], call.op.outputs[0]))
+    swaps_extents = before != after and sorted(before) == sorted(after)
+    if UNKNOWN in shape and same_layout(written, shape) and not swaps_extents:
         extents = iter([n for n, declared in zip(x.shape, written) if declared == UNKNOWN])
         shape = tuple(next(extents) if n == UNKNOWN else n for n in shape)
     elif shape.count(UNKNOWN) == 1 and 0 not in shape:
@@ -33,12 +41,17 @@ def _reshape(call: Call) -> Tensor:
 def _broadcast(call: Call) -> Tensor:
     x, shape = call.tensor(0), call.declared_shape
     if UNKNOWN in shape:
-        if len(call.integers("shape", 1)) != len(shape):
+        wanted, written = call.integers("shape", 1), call.op.inputs[0].shape
+        if len(wanted) != len(shape) or len(shape) < len(x.shape):
             raise InvalidOpError("'shape' is not that of the declared output")
-        own = (UNKNOWN,) * (len(shape) - len(x.shape)) + x.shape
-        shape = tuple(kept if n == UNKNOWN else n for n, kept in zip(shape, own))  # -1 keeps an axis as it is
-        if UNKNOWN in shape[: len(shape) - len(x.shape)]:
-            raise UnsupportedOpError("cannot tell the size of a new axis")
+        new = len(shape) - len(x.shape)
+
+        def extent(axis: int) -> int:
+            if axis >= new and (written[axis - new] != 1 or wanted[axis] < 0):  # -1 keeps an axis as it is
+                return x.shape[axis - new]
+            return wanted[axis] if wanted[axis] >= 0 else call.shape[axis]
+
+        shape = tuple(extent(axis) if n == UNKNOWN else n for axis, n in enumerate(shape))
     return call.b.broadcast(x, shape)
 
 
