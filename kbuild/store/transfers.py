@@ -48,6 +48,7 @@ class _Transfers:
         self._place, self._remote, self._caller = place, remote, caller
         self._patience = place.patience
         self._trouble = self._throttle = ""
+        self._is_throttled = False
         self._prober = asyncio.Lock()
         self._failed_reads = self._failed_writes = 0  # in a row
         self._backlog: deque[tuple[str, bytes]] = deque()
@@ -67,6 +68,8 @@ class _Transfers:
     async def answer(self, keys: Sequence[str] | None) -> None:
         """Fetches these keys or, with None, finishes the writes."""
         found: dict[str, bytes] = {}
+        if not self._is_throttled:  # one that ends during this wait has still used up its patience
+            self._throttle = ""
         if keys is None:
             work = self._writers
         else:
@@ -96,9 +99,9 @@ class _Transfers:
                 except Exception as error:
                     if not is_throttling(error):
                         raise
-                    self._throttle = explain(error)
+                    self._throttle, self._is_throttled = explain(error), True
                 else:
-                    self._throttle = ""
+                    self._is_throttled = False
                     return answer
                 if pause == _FIRST_PAUSE and self._prober.locked():
                     async with self._prober:
