@@ -78,13 +78,13 @@ class Step:
         if not call.op.inputs:
             raise InvalidOpError("has no input to give its shape")
         first = call.op.inputs[0].shape
-        if name == "Assign" or (name not in RULES and call.shape == self.op.inputs[0].shape):
+        if name == "Assign" or (name not in RULES and call.declared_shape == self.op.inputs[0].shape):
             return [first]
         if name in POINTWISE:
             return [broadcast_shapes([tensor.shape for tensor in call.op.inputs])]
         if name in REDUCING:
             axes, keeps = self.reduced_axes(), call.flag("keep_dims", 2)
-            if call.flag("skip_mode", 3) and call.shape == self.op.inputs[0].shape:
+            if call.flag("skip_mode", 3) and call.declared_shape == self.op.inputs[0].shape:
                 return [first]
             return [tuple(1 if axis in axes else n for axis, n in enumerate(first) if keeps or axis not in axes)]
         if name in _RESHAPINGS:
@@ -112,7 +112,7 @@ class Step:
 
 def _reshaped(call: Call, shape: Shape) -> Shape:
     """The declared shape is trusted wherever it is enough, since the operand may be uninitialised memory."""
-    wanted = list(call.shape) if -2 not in call.shape and call.shape.count(-1) < 2 else call.integers("shape", 1)
+    wanted = list(call.declared_shape) if -2 not in call.declared_shape and call.declared_shape.count(-1) < 2 else call.integers("shape", 1)
     size = math.prod(shape)
     if -1 not in wanted and math.prod(wanted) != size:
         wanted = call.integers("shape", 1)

@@ -173,7 +173,7 @@ def test_the_key_covers_every_file_that_a_compile_loads(tmp_path):
 import pathlib, sys
 from kbuild.backends import native
 before = set(sys.modules)
-import kbuild.compiler.pipeline, kbuild.compiler.dynamic
+import kbuild.compiler.pipeline, kbuild.compiler.cuda.pipeline
 paths = [native.__file__, *(sys.modules[name].__file__ for name in sys.modules.keys() - before if "kbuild" in name)]
 paths += map(str, pathlib.Path("kbuild/description").rglob("*.py"))
 digests = set()

@@ -109,7 +109,7 @@ class _Lowering:
         if not size:
             return [self._constant(0, dtype, 0)] * len(_part_layouts(output))
         if name in ("CReal", "CImag"):
-            return [self._parts_of(op.inputs[0])[name == "CImag"]]
+            return [self._broadcast(self._parts_of(op.inputs[0])[name == "CImag"], op.inputs[0].shape, output.shape)]
         if name in ELEMENTWISE:
             operands = tuple(self._broadcast(self._real(x), x.shape, output.shape) for x in op.inputs)
             return operands if name == "Complex" else [self._node(nodes.APPLY, dtype, size, operands, name)]
