@@ -9,6 +9,7 @@ import pytest
 
 from kbuild.compiler.cpu.costs import cost_model
 from kbuild.compiler.cpu.emit_module import write_program
+from kbuild.compiler.cpu.target import NAMED
 from kbuild.compiler.ir.nodes import Buffer
 from kbuild.compiler.ir.stages import signature
 from kbuild.compiler.llvm.builder import Code
@@ -22,12 +23,12 @@ from tests.support.model_graphs import model_description, transformer_descriptio
 from tests.support.native import HOST, assert_right, files_of
 
 
-def levels_of(description):
-    return plan_stages(lower(description.graph), cost_model(HOST)).levels
+def levels_of(description, target=HOST):
+    return plan_stages(lower(description.graph), cost_model(target)).levels
 
 
-def program_of(description):
-    return write_program(Code(HOST), levels_of(description))
+def program_of(description, target=HOST):
+    return write_program(Code(target), levels_of(description, target))
 
 
 def ir_of(description):
@@ -212,9 +213,15 @@ def attention(shape):
     return sketch.parse(sketch.op("BatchMatMul", sketch.op("Softmax", hidden), value, shape=shape))
 
 
-def test_attention_never_holds_its_scores():
-    program = program_of(attention([8, 12, 1024, 64]))
-    assert program.shared_bytes + program.steps[0].threads * program.private_bytes <= 16 << 20
+@pytest.mark.parametrize("cpu", ["x86-64-v3", "x86-64-v4", "armv8-a"])
+def test_attention_never_holds_its_scores(cpu):
+    program = program_of(attention([8, 12, 1024, 64]), NAMED[cpu])
+    assert program.shared_bytes + program.threads * program.private_bytes <= 16 << 20
+    for shape in ([1, 8, 4096, 64], [2, 8, 1024, 128]):
+        assert program_of(attention(shape), NAMED[cpu]).shared_bytes == 0
+
+
+def test_the_tiles_of_one_head_are_right():
     small = attention([2, 3, 384, 24])  # each head is several tiles, which share their copy of its keys
     assert [stage.tiles > 6 for stage in stages_of(small)] == [True] and assert_right(small).status == "verified"
 

@@ -10,6 +10,7 @@ _TINY_PRODUCT = 4096  # multiplications; a tile of one row is then quicker to co
 _ACCUMULATORS_FOR_LATENCY = 8  # so many sums must be in flight to keep two multipliers busy
 _SCATTERED_HEIGHT = 8  # rows that are not evenly spaced each take a register for their address
 _FIRST_CACHE_BYTES = 1 << 15
+_MOST_KEPT_BYTES = 1 << 20
 _CHUNK_DEPTH = 256
 _LONGEST_CHAIN = 4096  # a longer sum is made in chunks, to keep it accurate
 _PACKED_ROWS = 48  # of the left operand at a time: whole cache lines, for any height that divides it
@@ -61,11 +62,13 @@ class Blocking(NamedTuple):
         return self.chunk_runs * self.chunk_steps
 
 
-def choose_blocking(shape: Contraction, size: int, target: Target) -> Blocking:
-    """`size` is that of an element."""
+def choose_blocking(shape: Contraction, size: int, target: Target, right_repeats: bool = False) -> Blocking:
+    """`size` is that of an element. A right operand that the next tile has too is worth copying whole, once."""
     tile, likely = _choose_tile(shape, size, target), shape.likely
     (tiles, panels), depth = _tile_counts(shape, tile), likely.a_depth.size
     room, panel_row = target.cache_bytes, tile.columns * size
+    if right_repeats and (whole := depth * hint(panels) * panel_row) <= _MOST_KEPT_BYTES:
+        room = max(room, whole)
     jump = abs(likely.a_depth.last_stride) * size
     packs_left = tile.is_even and shape.a_rows.last_stride == 1 and depth * jump > _FIRST_CACHE_BYTES
     packs_left = packs_left and jump * min(hint(panels), 4) >= 2048

@@ -7,6 +7,7 @@ from kbuild.compiler.passes.costs import CostModel
 def cost_model(target: Target) -> CostModel:
     return CostModel(
         cache_bytes=target.cache_bytes,
+        last_cache_bytes=8 << 20,
         most_weight=320,  # LLVM's time grows faster than a function's length
         most_streams=16,  # a prefetcher follows no more
         long_stream=1 << 14,

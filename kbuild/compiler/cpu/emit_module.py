@@ -23,7 +23,7 @@ LAUNCH_TICKS = 16_000 * _TICKS  # less work than this is done before other threa
 _WAKING_CYCLES = 40_000  # for each thread, in the middle of a model, where it may be asleep
 _SHARE_CYCLES = 3_000  # for each thread that is already running
 _PIECE_CYCLES = 200_000  # a longer share is cut into pieces, so that a fast thread can take some from a slow one
-_PRIVATE_BYTES, _LEAST_THREADS = 16 << 20, 16  # fewer threads than the most are used if their buffers would need more
+_PRIVATE_BYTES, _LEAST_THREADS = 16 << 20, 12  # fewer threads than the most are used if their buffers would need more
 _SMALL_TASK_CYCLES = 2_000  # a call would cost more than a copy of its code
 
 

@@ -14,3 +14,4 @@ class CostModel(NamedTuple):
     turning_weight: int  # the heaviest loop that can still transpose an operand in registers
     # A kernel is one launch with no barrier across it, so a value is computed again wherever that is possible.
     recomputes: bool = False
+    last_cache_bytes: int = 0  # a longer buffer goes out to memory

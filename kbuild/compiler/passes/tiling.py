@@ -25,6 +25,7 @@ _LEAST_ROWS = 48  # of a product in a tile, so that they fill its registers with
 _LEAST_ELEMENTS = 256  # of a large nest in a tile
 _TILE_BYTES, _TILE_BYTES_OF_PRODUCT = 1 << 14, 1 << 16  # the aim, for the largest buffer's tile
 _NEIGHBOURS = 3
+_MOST_REREADS = 4  # bytes of matrices that all the tiles read, for each byte saved
 
 
 class _Candidate(Vertex):
@@ -99,10 +100,13 @@ def _judge(a: _Candidate, b: _Candidate, costs: CostModel) -> float | str:
     # A small stage, such as the root of each row's variance, saves nothing itself but lies between two that do.
     if not saved and not (shared and b.is_small and not a.is_small and a in b.before):
         return "nothing is saved"
-    counts = _common_counts(a, b)
-    if not counts or max(a.largest, b.largest) > hint(counts[-1]) * costs.cache_bytes:
+    if not (counts := _common_counts(a, b)):
         return "no tiles"
-    return saved if a.matrix_bytes + b.matrix_bytes <= costs.cache_bytes else "the matrices do not fit the cache"
+    tiles, largest, matrices = hint(counts[-1]), max(a.largest, b.largest), a.matrix_bytes + b.matrix_bytes
+    # What would go out to memory, such as attention's scores, is worth tiles that spill into the last level of the cache.
+    spills = saved >= costs.last_cache_bytes and tiles * matrices <= _MOST_REREADS * saved
+    room = costs.last_cache_bytes if spills else costs.cache_bytes
+    return saved if max(largest // tiles, matrices) <= room else "a tile or its matrices do not fit the cache"
 
 
 def tile(stages: Sequence[Loops], later: Sequence[Loops], costs: CostModel) -> list[Stage]:

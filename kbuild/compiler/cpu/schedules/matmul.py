@@ -68,7 +68,7 @@ class _Product:
         self.shape, (self.a, self.b), self.result, self.epilogue = shape, stage.operands, stage.result, stage.epilogue
         dtype = self.result.dtype
         self.element = conversions.stored_element(dtype)
-        self.plan = plan = choose_blocking(shape, dtype.size, target)
+        self.plan = plan = choose_blocking(shape, dtype.size, target, stage.right_repeats)
         self.tile = tile = plan.tile
         self.used = min(tile.columns, tile.lanes)  # elements in a vector
         self.width = power_of_two_above(self.used)
