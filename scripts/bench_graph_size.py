@@ -1,4 +1,7 @@
-"""Compares compiling a description of 1,000 ops and one of 10,000; for `Concat`, a fifth as many inputs."""
+"""Compares compiling a description of 1,000 ops and one of 10,000; for `Concat`, a fifth as many inputs.
+
+Then one transformer layer and twelve equal ones.
+"""
 
 import json
 import random
@@ -6,10 +9,16 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from kbuild.compiler.cpu.link import link
+from kbuild.compiler.cpu.target import host
+from kbuild.compiler.llvm.codegen import object_code
+from kbuild.compiler.pipeline import compile_graph
 from tests.support.describe import Sketch
+from tests.support.model_graphs import transformer_description
 
 
 def chain(sketch, chance, made):
@@ -52,6 +61,15 @@ def measure(step, ops, folder):
     return min(runs)
 
 
+def measure_layers(layers, rows, width):
+    """The bytes of its own machine code and of its `.o`, and the seconds of its compile."""
+    graph, dumps, target = transformer_description(layers, rows, width).graph, {}, host()
+    files = compile_graph("layers", graph, target, dump=dumps.__setitem__)
+    code = link(object_code(dumps["3-kernel.ll"].decode(), target)).code
+    seconds = min(timeit.repeat(lambda: compile_graph("layers", graph, target), number=1, repeat=5))
+    return len(code), len(files[".o"]), seconds
+
+
 def main():
     with tempfile.TemporaryDirectory() as scratch:
         for step in (chain, far_operands, mixed, concat):
@@ -59,6 +77,11 @@ def main():
             command, job, memory = (b / a for a, b in zip(small, large))
             print(f"{step.__name__}: {small[0]:.2f} s, then {large[0]:.2f} s: {command:.1f} times;", end=" ")
             print(f"the job alone {job:.1f} times the time and {memory:.1f} times the memory")
+    for rows, width in ((32, 64), (256, 256), (1024, 768)):
+        one, twelve = (measure_layers(layers, rows, width) for layers in (1, 12))
+        code, file, seconds = (b / a for a, b in zip(one, twelve))
+        print(f"twelve layers on [{rows}, {width}]: {code:.2f} times the code of one,", end=" ")
+        print(f"{file:.2f} times the .o and {seconds:.2f} times the time")
 
 
 if __name__ == "__main__":

@@ -112,7 +112,8 @@ class Step:
 
 def _reshaped(call: Call, shape: Shape) -> Shape:
     """The declared shape is trusted wherever it is enough, since the operand may be uninitialised memory."""
-    wanted = list(call.declared_shape) if -2 not in call.declared_shape and call.declared_shape.count(-1) < 2 else call.integers("shape", 1)
+    declared = call.declared_shape
+    wanted = list(declared) if -2 not in declared and declared.count(-1) < 2 else call.integers("shape", 1)
     size = math.prod(shape)
     if -1 not in wanted and math.prod(wanted) != size:
         wanted = call.integers("shape", 1)

@@ -120,6 +120,7 @@ class Builder:
 
     def apply(self, name: str, *operands: Operand) -> Tensor:
         """An elementwise primitive. Tensors are promoted to one type, which plain numbers take too."""
+        assert name not in ("Select", "Cast"), f"its operands differ in type, so use `{name.lower()}`"
         inputs = self._unify(operands)
         if inputs[0].dtype.kind == "c" or (inputs[0].dtype == BOOL and name in ARITHMETIC):
             raise UnsupportedOpError(f"is not defined on {inputs[0].dtype}")

@@ -61,4 +61,5 @@ def scans_and_scatters():
 def test_each_schedule_is_right_in_graphs_that_use_it(schedule):
     descriptions = [scans_and_scatters(), *(model_description(seed, 2, True, 32) for seed in range(30, 40))]
     using = (x for x in descriptions if schedule in json.loads(files_of(x, HOST, schedule)[".json"])["schedules"])
-    assert assert_right(next(using), HOST, schedule).status == "verified"
+    assert (description := next(using, None)), "add a graph that this schedule fits"
+    assert assert_right(description, HOST, schedule).status == "verified"

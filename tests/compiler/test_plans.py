@@ -227,5 +227,19 @@ def test_the_tiles_of_one_head_are_right():
 
 
 def test_equal_layers_share_their_code():
-    three, twelve = (ir_of(transformer_description(layers, 256, 256)) for layers in (3, 12))
-    assert twelve.count("@llvm.fma") == three.count("@llvm.fma")
+    three, twelve = (program_of(transformer_description(layers, 256, 256)).steps for layers in (3, 12))
+    assert len(twelve) > 3 * len(three) and len({x.name for x in twelve}) == len({x.name for x in three})
+
+
+@pytest.mark.parametrize("rows", [4, 48])
+def test_layers_that_share_their_code_keep_their_own_tensors_and_constants(rows):
+    sketch = Sketch()
+    x, results = sketch.input([rows, 512]), []
+    for layer in range(6):
+        table = sketch.constant([float(n % (2 + layer // 4)) for n in range(512)])
+        product = sketch.op("MatMul", x, sketch.input([512, 512]), shape=[rows, 512])
+        x = sketch.op("Tanh", sketch.op("Mul", product, table))
+        results += [x] * (layer % 2)
+    description = sketch.parse(*results)
+    assert any(step.places for step in program_of(description).steps)
+    assert assert_right(description).status != "wrong"

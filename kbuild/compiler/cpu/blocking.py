@@ -1,5 +1,6 @@
 """Chooses how a matrix product is cut up: a tile for the registers, and blocks for the cache."""
 
+import functools
 from typing import NamedTuple
 
 from kbuild.compiler.ir.nodes import Contraction
@@ -101,6 +102,7 @@ def _tile_counts(shape: Contraction, tile: Tile) -> tuple[int, int]:
     return shape.a_rows.size // tile.line * -(-tile.line // tile.height), -(-shape.columns // tile.columns)
 
 
+@functools.lru_cache(256)
 def _choose_tile(shape: Contraction, size: int, target: Target) -> Tile:
     rows, lanes = shape.a_rows.size, target.vector_bytes // size
     line = shape.a_rows.axes[-1][0] if shape.a_rows.axes else 1

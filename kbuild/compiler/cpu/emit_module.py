@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from kbuild.compiler.cpu import empty_stages, schedules
@@ -15,6 +15,7 @@ from kbuild.compiler.ir.stages import Stage, points_of, signature
 from kbuild.compiler.llvm import conversions
 from kbuild.compiler.llvm.builder import FUNCTION_LINES, Code, Value
 from kbuild.compiler.llvm.index_math import Index, quotient
+from kbuild.compiler.llvm.sized_code import SizedCode
 from kbuild.compiler.passes import plan_memory
 from kbuild.description.sizes import hint, is_known, larger, smaller
 
@@ -32,6 +33,7 @@ class Step(NamedTuple):
     threads: int
     pieces: int
     stages: list[Stage]  # those that it does a part of
+    places: Sequence[int] = ()  # see `_Writer._place`
 
 
 class Program(NamedTuple):
@@ -60,6 +62,26 @@ class _Work(NamedTuple):
         if is_known(points):
             return round(self.task.cycles * _TICKS)
         return points * round(self.task.cycles * _TICKS / hint(points))
+
+
+class _Run(NamedTuple):
+    """Tasks that one thread does in order, or that threads share with no wait between them."""
+
+    works: list[_Work]
+    threads: int
+
+
+def _movable(works: Iterable[_Work]) -> list[Buffer]:
+    """The buffers that lie elsewhere for an equal task, each as often as it is named."""
+    return [x for work in works for x in work.task.buffers if not x.is_private and x.values is None]
+
+
+def _key_of(run: _Run) -> Hashable:
+    """Equal for runs that can have the same code."""
+    numbers: dict[Buffer, int] = {}
+    pattern = tuple(numbers.setdefault(buffer, len(numbers)) for buffer in _movable(run.works))
+    constants = tuple(repr(x.values) for work in run.works for x in work.task.buffers)
+    return tuple(work.key for work in run.works), run.threads, pattern, constants
 
 
 def _in_units(cycles: int, works: Iterable[_Work]) -> int:
@@ -102,8 +124,22 @@ def _threads_for(phase: list[_Work]) -> int:
     return larger(1, smaller(blocks, _in_units(_SHARE_CYCLES, divisible)))
 
 
+def _pieces_for(works: list[_Work]) -> int:
+    return larger(1, smaller(_in_units(_PIECE_CYCLES, works), min(work.task.most_pieces for work in works)))
+
+
 def _is_long(*works: _Work) -> bool:
     return any(work.task.cycles > _PIECE_CYCLES and not isinstance(work.stage, Nest) for work in works)
+
+
+def _runs_of(phases: list[list[_Work]], most_threads: int) -> list[_Run]:
+    runs = [_Run([], 1)]
+    for phase in phases:
+        threads = smaller(most_threads, _threads_for(phase))
+        runs[-1].works.extend(work for work in phase if threads == 1 or work.task.blocks == 1)
+        if threads != 1:
+            runs += [_Run([work for work in phase if work.task.blocks != 1], threads), _Run([], 1)]
+    return [run for run in runs if run.works] or runs[:1]
 
 
 class _Writer:
@@ -111,7 +147,6 @@ class _Writer:
         self.code, self._prefix = code, prefix
         self.steps: list[Step] = []
         self._lay_out(phases)
-        self._repeats = Counter(work.key for phase in phases for work in phase)
         self._functions: dict[Hashable, str] = {}
         shared = [work for phase in phases if _threads_for(phase) != 1 for work in phase if work.task.blocks != 1]
         self.shared_ticks = sum(work.ticks for work in shared)
@@ -119,18 +154,7 @@ class _Writer:
         most = larger(1, smaller(1, self.shared_ticks // LAUNCH_TICKS) * smaller(MOST_THREADS, with_room))
         self.worthwhile_threads = larger(1, smaller(most, _in_units(_WAKING_CYCLES, shared)))
         self.block_dim = min(2**31 - 1, max(hint(work.task.blocks) for work in shared)) if most != 1 else 1
-        serial: list[_Work] = []
-        for phase in phases:
-            threads = smaller(most, _threads_for(phase))
-            if threads == 1:
-                serial += phase
-                continue
-            self._add_steps(serial + [work for work in phase if work.task.blocks == 1], 1)
-            self._add_steps([work for work in phase if work.task.blocks != 1], threads)
-            serial = []
-        self._add_steps(serial, 1)
-        if not self.steps:
-            self._add_step([], 1)
+        self._add_runs(_runs_of(phases, most))
         known = all(is_known(step.threads) for step in self.steps)
         self.threads = max(step.threads for step in self.steps) if known else most
 
@@ -152,39 +176,68 @@ class _Writer:
         workspace = Value(code, "%private" if buffer.is_private else "%shared", "ptr")
         return self._tables.get(buffer) or code.offset(workspace, self._offsets[buffer], "i8")
 
-    def _add_steps(self, works: list[_Work], threads: int) -> None:
-        waiting = works[::-1]
-        while waiting:
-            self._add_step(waiting, threads)
+    def _place(self, buffer: Buffer) -> int:
+        """Its offset in the shared workspace, or minus its position among the arguments."""
+        return self._offsets[buffer] if buffer.argument is None else -1 - buffer.argument
 
-    def _add_step(self, waiting: list[_Work], threads: int) -> None:
+    def _placed_pointer(self, number: int) -> Value:
+        code = self.code
+        place = code.load(code.offset(Value(code, "%places", "ptr"), number, "i64"), "i64")
+        argument = code.load(code.offset(Value(code, "%arguments", "ptr"), (-place).intrinsic("smax", 1), "ptr"), "ptr")
+        return (place < 0).select(argument, code.offset(Value(code, "%shared", "ptr"), place, "i8"))
+
+    def _add_runs(self, runs: list[_Run]) -> None:
+        """Equal runs, such as those of equal layers, share their functions. Each has its own table of places."""
+        can_share = len(runs) > 1 and not isinstance(self.code, SizedCode)
+        keys = [_key_of(run) if can_share else number for number, run in enumerate(runs)]
+        distinct, copies = dict(zip(keys, runs)), Counter(keys)
+        self._repeats = Counter(work.key for run in distinct.values() for work in run.works)
+        functions: dict[Hashable, list[tuple[str, int]]] = {}
+        for key, run in zip(keys, runs):
+            if key not in functions:
+                functions[key] = self._write_run(run, copies[key] > 1)
+            works = iter(run.works)
+            for name, length in functions[key]:
+                taken = list(itertools.islice(works, length))
+                places = list(map(self._place, dict.fromkeys(_movable(taken)))) if copies[key] > 1 else []
+                pieces = _pieces_for(taken) if run.threads != 1 else 1
+                self.steps.append(Step(name, run.threads, pieces, [work.stage for work in taken], places))
+
+    def _write_run(self, run: _Run, is_placed: bool) -> list[tuple[str, int]]:
+        """Its functions, each with the number of tasks that it does."""
+        waiting, first = run.works[::-1], len(self.steps)
+        functions: list[tuple[str, int]] = []
+        while waiting or not functions:
+            name, before = f"{self._prefix}{first + len(functions)}", len(waiting)
+            header = f"void @{name}(ptr %arguments, ptr %shared, ptr %private, i64 %share, i64 %shares, ptr %places)"
+            self.code.function(header, lambda: self._emit_step(waiting, run.threads, is_placed))
+            functions.append((name, before - len(waiting)))
+        return functions
+
+    def _emit_step(self, waiting: list[_Work], threads: int, is_placed: bool) -> None:
         """Takes tasks from the end of `waiting` until its function is long enough."""
-        code, name = self.code, f"{self._prefix}{len(self.steps)}"
-        taken: list[_Work] = []
+        limit, work = self.code.length + FUNCTION_LINES, None
+        placed: dict[Buffer, Value] = {}
+        frame = Frame(self.code, lambda buffer: placed.get(buffer) or self._pointer(buffer), self._functions)
+        # A long task has a step to itself, so that its threads' shares and a profile are its own.
+        while waiting and self.code.length < limit and not (work and _is_long(work, waiting[-1])):
+            work = waiting.pop()
+            for buffer in _movable([work] * is_placed):
+                if buffer not in placed:
+                    placed[buffer] = self._placed_pointer(len(placed))
+            if threads != 1:
+                self._emit_share(work, frame)
+            else:
+                self._emit(work, frame, 0, work.task.blocks)
 
-        def body() -> None:
-            limit = code.length + FUNCTION_LINES
-            # A long task has a step to itself, so that its threads' shares and a profile are its own.
-            while waiting and code.length < limit and not (taken and _is_long(taken[-1], waiting[-1])):
-                taken.append(waiting.pop())
-                if threads != 1:
-                    self._emit_share(taken[-1])
-                else:
-                    self._emit(taken[-1], 0, taken[-1].task.blocks)
-
-        code.function(f"void @{name}(ptr %arguments, ptr %shared, ptr %private, i64 %share, i64 %shares)", body)
-        pieces = smaller(_in_units(_PIECE_CYCLES, taken), min(x.task.most_pieces for x in taken)) if threads != 1 else 1
-        self.steps.append(Step(name, threads, larger(1, pieces), [work.stage for work in taken]))
-
-    def _emit_share(self, work: _Work) -> None:
+    def _emit_share(self, work: _Work, frame: Frame) -> None:
         share, shares = (Value(self.code, name, "i64") for name in ("%share", "%shares"))
         start = share * work.task.blocks
         bounds = [start, start + work.task.blocks]
         first, stop = self.code.when(shares > 1, lambda: [quotient(x, shares) for x in bounds], bounds)
-        self.code.only_if(first < stop, lambda: self._emit(work, first, stop))
+        self.code.only_if(first < stop, lambda: self._emit(work, frame, first, stop))
 
-    def _emit(self, work: _Work, first: Index, stop: Index) -> None:
-        frame = Frame(self.code, self._pointer, self._functions)
+    def _emit(self, work: _Work, frame: Frame, first: Index, stop: Index) -> None:
         if self._repeats[work.key] == 1 or work.task.cycles < _SMALL_TASK_CYCLES:
             work.task.emit(frame, first, stop)
         else:

@@ -5,6 +5,7 @@ kernel of unknown sizes makes its plan on each call, and hands it to `plan_follo
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
@@ -35,11 +36,16 @@ class _Callbacks(NamedTuple):
 def static_image(name: str, ir: str, program: Program, target: Target) -> Image:
     entries = entry_points(target._replace(fast_math=False))
     start = len(entries.code)
-    own = link(codegen.object_code(ir, target), start + plan.size_of(len(program.steps)))
-    steps = [plan.Step(own.functions[step.name].start - start, step.threads, step.pieces) for step in program.steps]
+    places = [place for step in program.steps for place in step.places]
+    own = link(codegen.object_code(ir, target), start + plan.size_of(len(program.steps), len(places)))
+    earlier_places = itertools.accumulate((len(step.places) for step in program.steps), initial=0)
+    steps = [
+        plan.Step(own.functions[x.name].start - start, x.threads, x.pieces, plan.size_of(len(program.steps), earlier))
+        for x, earlier in zip(program.steps, earlier_places)
+    ]
     threads = program.threads
     sizes = (program.shared_bytes, program.private_bytes)
-    table = plan.packed(plan.Header(0, *sizes, threads, program.worthwhile_threads, len(steps)), steps)
+    table = plan.packed(plan.Header(0, *sizes, threads, program.worthwhile_threads, len(steps)), steps, places)
     needs_plan = threads > 1 or len(steps) > 1 or any(sizes)
     first = entries.functions["first" if needs_plan else "direct"]
     if not needs_plan and program.cycles < _UNOBSERVED_CYCLES:

@@ -1,6 +1,7 @@
 """The table that a kernel's entry points follow: its workspace, and its steps in order."""
 
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kbuild.compiler.llvm.builder import Value
@@ -19,20 +20,21 @@ class Header(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Its function is `f(arguments, shared, private, share, shares)`, and does one of `threads * pieces` shares."""
+    """Its function is `f(arguments, shared, private, share, shares, places)`, for one of `threads * pieces` shares."""
 
     function: int  # its distance from the plan
     threads: int
     pieces: int
+    places: int  # the distance to some words that say where its buffers are, if other steps have the same function
 
 
-def packed(header: Header, steps: list[Step]) -> bytes:
-    words = [*header, *(word for step in steps for word in step)]
+def packed(header: Header, steps: Sequence[Step], places: Sequence[int] = ()) -> bytes:
+    words = [*header, *(word for step in steps for word in step), *places]
     return struct.pack(f"<{len(words)}q", *words)
 
 
-def size_of(steps: int) -> int:
-    return 8 * (len(Header._fields) + steps * len(Step._fields))
+def size_of(steps: int, places: int = 0) -> int:
+    return 8 * (len(Header._fields) + steps * len(Step._fields) + places)
 
 
 def read_header(plan: Value, field: str) -> Value:
@@ -42,3 +44,8 @@ def read_header(plan: Value, field: str) -> Value:
 def read_step(plan: Value, number: Value, field: str) -> Value:
     word = number * len(Step._fields) + (len(Header._fields) + Step._fields.index(field))
     return plan.code.load(plan.code.offset(plan, word, "i64"), "i64")
+
+
+def call_step(plan: Value, number: Value, operands: Sequence[Value]) -> None:
+    function, places = (plan.code.offset(plan, read_step(plan, number, x), "i8") for x in ("function", "places"))
+    plan.code.invoke(function.name, [*operands, places])

@@ -132,7 +132,7 @@ def _run(code: Code, program: Program) -> None:
         shared = code.stack(f"[{STACK_BYTES} x i8]", ALIGNMENT) if needed != 0 else arguments
         private, alone = code.offset(shared, program.shared_bytes, "i8"), [code.constant(n, "i64") for n in (0, 1)]
         for step in program.steps:
-            code.invoke(f"@{step.name}", [arguments, shared, private, *alone])
+            code.invoke(f"@{step.name}", [arguments, shared, private, *alone, Value(code, "null", "ptr")])
 
     is_small = (as_value(code, program.shared_ticks) < LAUNCH_TICKS) & (as_value(code, needed) <= STACK_BYTES)
     code.only_if(is_small, directly, lambda: _aside(code, lambda: _by_plan(code, program)))
@@ -144,7 +144,7 @@ def _by_plan(code: Code, program: Program) -> None:
     words: list[Index] = [*plan.Header(0, *sizes, program.threads, program.worthwhile_threads, len(program.steps))]
     for step in program.steps:
         distance = Value(code, f"@{step.name}", "ptr").convert("ptrtoint", "i64") - table.convert("ptrtoint", "i64")
-        words += [distance, step.threads, step.pieces]
+        words += [distance, step.threads, step.pieces, 0]
     for position, word in enumerate(words):
         code.store(code.offset(table, position, "i64"), as_value(code, word))
     code.invoke("@follow", [table, Value(code, "%arguments", "ptr")])

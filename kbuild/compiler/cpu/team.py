@@ -7,7 +7,7 @@ running thread has in hand, and the kernel ends even if the caller runs its task
 from collections.abc import Callable
 
 from kbuild.compiler.cpu import syscalls
-from kbuild.compiler.cpu.plan import MOST_PIECES, MOST_THREADS, read_header, read_step
+from kbuild.compiler.cpu.plan import MOST_PIECES, MOST_THREADS, call_step, read_header, read_step
 from kbuild.compiler.llvm.builder import Code, Value
 from kbuild.compiler.llvm.index_math import Index, as_value, count
 
@@ -42,8 +42,8 @@ def run_alone(plan: Value, arguments: Value, workspace: Value, observer: Value) 
     private = code.offset(workspace, read_header(plan, "shared_bytes"), "i8")
 
     def step(number: Index, _: list[Value]) -> None:
-        function = code.offset(plan, read_step(plan, as_value(code, number), "function"), "i8")
-        code.invoke(function.name, [arguments, workspace, private, code.constant(0, "i64"), code.constant(1, "i64")])
+        alone = [code.constant(0, "i64"), code.constant(1, "i64")]
+        call_step(plan, as_value(code, number), [arguments, workspace, private, *alone])
         observe(observer, plan, number + 1)
 
     count(code, 0, read_header(plan, "steps"), 1, step)
@@ -77,7 +77,6 @@ class _Member:
 
     def _step(self, index: Index, shares_before: list[Value]) -> list[Value]:
         code, plan, number = self._code, self._plan, as_value(self._code, index)
-        function = code.offset(plan, read_step(plan, number, "function"), "i8")
         threads = self._team.intrinsic("smin", read_step(plan, number, "threads"))
         pieces = (threads > 1).select(read_step(plan, number, "pieces"), 1)
         shares = threads * pieces
@@ -88,7 +87,7 @@ class _Member:
 
             def work() -> None:
                 share = owner * pieces + piece
-                code.invoke(function.name, [self._arguments, self._workspace, self._private, share, shares])
+                call_step(plan, number, [self._arguments, self._workspace, self._private, share, shares])
                 was_last = (code.update_atomic("add", self._finished, 1) + 1).equals(goal)
                 code.only_if(was_last, lambda: observe(self._observer, plan, number + 1))
 

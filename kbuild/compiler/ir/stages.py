@@ -83,9 +83,10 @@ def signature(stage: Stage) -> Hashable:
     """Equal for stages that do the same to different buffers."""
     numbers: dict[object, int] = {}
     tiles, local = (stage.tiles, stage.local) if isinstance(stage, Tiled) else (0, frozenset())
+    early = {buffer for buffer in writes_of(stage) if buffer.is_scratch}  # other stores must wait for every load
 
     def of_buffer(x: Buffer | None) -> Hashable:
-        return x and (numbers.setdefault(x, len(numbers)), x.dtype.name, x.size, x.is_scratch, x in local)
+        return x and (numbers.setdefault(x, len(numbers)), x.dtype.name, x.size, x in early, x in local)
 
     def of_nest(nest: Nest) -> Hashable:
         place = {term: position for position, term in enumerate(nest.terms)}

@@ -80,13 +80,15 @@ class Group(Vertex):
 
 def judge(a: Group, b: Group, costs: CostModel) -> float | str:
     """The bytes that one loop for both would save, or why they stay apart."""
+    if a.size != b.size:
+        return "their loops differ in size"
+    if a.weight + b.weight > costs.most_weight:  # first, since the other tests take long for large groups
+        return "the loop's body would be too long"
     return _obstacle(a, b) or _drawback(a, b, costs) or _saving(a, b, costs) or "they share too little data"
 
 
 def _obstacle(a: Group, b: Group) -> str:
     """Why one loop would be wrong."""
-    if a.size != b.size:
-        return "their loops differ in size"
     for producer, consumer in ((a, b), (b, a)):
         for node, views in consumer.loads:
             if node in producer.finished_late:
@@ -115,8 +117,6 @@ def _obstacle(a: Group, b: Group) -> str:
 def _drawback(a: Group, b: Group, costs: CostModel) -> str:
     """Why one loop would be slower."""
     weight, is_long = a.weight + b.weight, hint(a.size) >= costs.long_stream
-    if weight > costs.most_weight:
-        return "the loop's body would be too long"
     if a.in_place and b.in_place:
         return ""
     turns_slowly = a.routine or b.routine or a.reduction or b.reduction or weight > costs.turning_weight

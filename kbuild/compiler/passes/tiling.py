@@ -103,7 +103,7 @@ def _judge(a: _Candidate, b: _Candidate, costs: CostModel) -> float | str:
     if not (counts := _common_counts(a, b)):
         return "no tiles"
     tiles, largest, matrices = hint(counts[-1]), max(a.largest, b.largest), a.matrix_bytes + b.matrix_bytes
-    # What would go out to memory, such as attention's scores, is worth tiles that spill into the last level of the cache.
+    # What would go out to memory, such as attention's scores, is worth tiles that only the last cache holds.
     spills = saved >= costs.last_cache_bytes and tiles * matrices <= _MOST_REREADS * saved
     room = costs.last_cache_bytes if spills else costs.cache_bytes
     return saved if max(largest // tiles, matrices) <= room else "a tile or its matrices do not fit the cache"
