@@ -75,7 +75,8 @@ class _TrainingNorm(ms.nn.Cell):  # type: ignore[misc]
 
     def bprop(self, x: Any, gamma: Any, beta: Any, results: Any, slopes: Any) -> Any:
         """From `x` and not from `results`, so that a gradient of this gradient is right."""
-        centred, _, _, deviation = self.statistics(x)
+        statistics = self.statistics(x)  # a name that is never read would become a `Depend`, which ends a cluster
+        centred, deviation = statistics[0], statistics[3]
         dy = _transpose(slopes[0], self.inward)
         dbeta, dgamma = _sum(dy, self.axes), _divide(_sum(_multiply(dy, centred), self.axes), deviation)
         along = _multiply(centred, _divide(_multiply(dgamma, self.share), deviation))
@@ -93,7 +94,7 @@ def _pixels(shape: Any, dtype: Any, channels: Any, weight_type: Any) -> int:
 def _batch_norm(real_op: Any) -> Function:
     """Of `nn.BatchNorm1d`, `2d` and `3d`, which read only the first output."""
     is_training, epsilon, momentum = real_op.is_training, real_op.epsilon, real_op.momentum
-    small, kept, taken = map(_scalar, (epsilon, 1 - momentum, momentum))
+    one, small, kept, taken = map(_scalar, (1, epsilon, 1 - momentum, momentum))
 
     def batch_norm(x: Any, gamma: Any, beta: Any, moving_mean: Any, moving_variance: Any) -> Any:
         if ops.is_sequence_value_unknown(x.shape):
@@ -102,7 +103,8 @@ def _batch_norm(real_op: Any) -> Function:
         if count < 2:
             return real_op(x, gamma, beta, moving_mean, moving_variance)
         if is_training:
-            y, mean, variance = _TrainingNorm(x.ndim, count, epsilon)(x, gamma, beta)
+            # So would a parameter that `bprop` had to load, so it gets a value.
+            y, mean, variance = _TrainingNorm(x.ndim, count, epsilon)(x, _multiply(gamma, one), beta)
             unbiased = _multiply(variance, _scalar(momentum * count / (count - 1)))
             new_mean = ops.stop_gradient(_add(_multiply(moving_mean, kept), _multiply(mean, taken)))
             new_variance = ops.stop_gradient(_add(_multiply(moving_variance, kept), unbiased))
