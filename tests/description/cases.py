@@ -304,6 +304,10 @@ def _layout():
             result,
             on_cpu=not {"ellipsis_mask", "new_axis_mask"} & set(masks),
         )
+        slopes = np.where(np.isin(CUBE, result), CUBE, 0)  # its elements all differ
+        for given in (bounds, [np.array(x) for x in bounds]):
+            op = single("StridedSliceGrad", np.ascontiguousarray(result), CUBE.shape, *given, **masks)
+            case(op, slopes, on_cpu=given is bounds and "shrink_axis_mask" in masks)  # it fails on the others
     case(single("Split", X, axis=1, output_num=3), *np.split(X, 3, 1))
     case(single("Concat", X, Y[:, :2], axis=-1), np.hstack([X, Y[:, :2]]), on_cpu=False)
     case(single("Concat", X, Y, 0), np.vstack([X, Y]), on_cpu=False)
@@ -394,6 +398,19 @@ def _pooling():
             case(single(name, image, **attrs), pooled)
             slopes = gradient(lambda x, f=function, s=sizes: pool(f, x, *s), image, dy)
             case(single(f"{name}Grad", image, pooled.astype(np.float32), dy, **attrs), slopes)
+    for size in ((1, 1), (2, 3), (4, 5), (1, 7)):
+        dy = floats(2, 2, *size)
+        case(single("AdaptiveAvgPool2D", image, output_size=size), adaptive_pool(image, size))
+        slopes = gradient(lambda x, size=size: adaptive_pool(x, size), image, dy)
+        case(single("AdaptiveAvgPool2DGrad", dy, image.shape), slopes)
+
+
+def adaptive_pool(x, size):
+    tall, wide = (
+        [slice(math.floor(n * extent / count), math.ceil((n + 1) * extent / count)) for n in range(count)]
+        for extent, count in zip(x.shape[2:], size)
+    )
+    return np.transpose([[x[..., rows, columns].mean((2, 3)) for columns in wide] for rows in tall], (2, 3, 0, 1))
 
 
 ALIASES = {

@@ -35,6 +35,27 @@ def batch_norm():
     return np.concatenate([*moved, ms.grad(ms.grad(Cubed(norm)))(x).asnumpy().ravel()]).tolist()
 
 
+class Indexed(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.pools = nn.GroupNorm(2, 4), nn.CellList([nn.AdaptiveAvgPool2d(n) for n in (1, (2, 3), (5, 4))])
+
+    def construct(self, x):
+        total, image, y = 0, self.norm(ops.stack((x, x * x))), x + 1
+        simple = y[1], y[-1], y[1:3], y[::2], y[:, 2], y[:, -1, 1:], y[..., :3], y[..., 1::2], y[1, 2, 3]
+        for piece in simple + (y[2, 1:4, -5:-1:3], y[:, ::2, 1], y[:, None, -9:9], y[1:4:2, :, 4:5]):  # noqa: RUF005
+            total = total * 1.25 + ops.sin(piece).sum()
+        for pool in self.pools:
+            total = total + ops.sin(pool(image * image)).sum()
+        return total
+
+
+def slices_norms_and_pools():
+    net, x = Indexed(), ms.Tensor(np.sin(np.arange(120.0)).reshape(4, 5, 6), ms.float32)
+    value, (slope, slopes) = ms.value_and_grad(net, 0, net.trainable_params())(x)
+    return np.concatenate([y.asnumpy().ravel() for y in (value, slope, *slopes)]).tolist()
+
+
 class Cubed(nn.Cell):
     def __init__(self, inner):
         super().__init__()

@@ -47,6 +47,15 @@ def test_batch_norm_keeps_its_statistics_and_its_second_gradient(project, any_mi
 
 
 @pytest.mark.thorough("2.10.0")
+def test_gradients_of_slices_group_norm_and_adaptive_pooling(project, any_mindspore_python):
+    program = (any_mindspore_python, PROGRAMS, "slices_norms_and_pools")
+    (unfused,), ((fused,), tally, err) = run(project, "--", *program)[0], run(project, "--fuse", "--", *program)
+    assert fused == pytest.approx(unfused, rel=1e-4, abs=1e-4) and tally["failed"] == 0 and "runs unfused" not in err
+    infos = "".join(info.read_text() for info in project.root.glob("akg_kernel_meta/*.info"))
+    assert '"StridedSliceGrad"' in infos and '"AdaptiveAvgPool2DGrad"' in infos and '"Sqrt"' in infos
+
+
+@pytest.mark.thorough("2.10.0")
 def test_one_layer_with_same_padding_on_two_image_sizes(project, any_mindspore_python):
     unfused, _, fused = run(project, "--", any_mindspore_python, PROGRAMS, "two_sizes", "fuse", "two_sizes")[0]
     assert fused == unfused == run(project, "--fuse", "--", any_mindspore_python, PROGRAMS, "two_sizes")[0][0]

@@ -245,6 +245,10 @@ def _contraction(op: Op, a: Node, b: Node) -> tuple[tuple[Node, ...], Contractio
     batches = op.output.shape[:-2]
     left = _operand(a, op.inputs[0].shape, batches, _has_long_runs)
     right = _operand(b, op.inputs[1].shape, batches, _is_strided_matrix)
+    if not any(stride for _, stride in right.batches.axes):  # one matrix for all the batches, whose rows it can join
+        extents, strides = zip(*left.batches.axes, *left.rows.axes)
+        left = left._replace(batches=Layout((), left.batches.offset), rows=Layout.of(extents, strides))
+        right = right._replace(batches=Layout((), right.batches.offset))
     b_strides = (right.rows.last_stride, right.columns.last_stride)
     detail = Contraction(left.batches, left.rows, left.columns, right.batches, *b_strides, op.output.shape[-1])
     return (left.node, right.node), detail

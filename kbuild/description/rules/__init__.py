@@ -10,6 +10,7 @@ from kbuild.description.rules import (  # noqa: F401
     pooling,
     products,
     reductions,
+    slices,
     state,
 )
 from kbuild.description.rules.call import RULES, Call

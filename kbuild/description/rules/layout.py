@@ -3,16 +3,14 @@
 import itertools
 import math
 
-from kbuild.description.builder import Builder, Pick, as_indices, every, normal_axis, with_extent
+from kbuild.description.builder import Builder, as_indices, normal_axis, with_extent
 from kbuild.description.dtypes import INT32, INT64
 from kbuild.description.errors import InvalidOpError, UnsupportedOpError
 from kbuild.description.graph import UNKNOWN, Shape, Tensor, same_layout
 from kbuild.description.json_reader import WrittenTensor
 from kbuild.description.rules.call import Call, rule
 from kbuild.description.rules.fractal import FRACTAL_NZ, from_fractal, to_fractal
-from kbuild.description.sizes import UnknownSizeError, is_known, smaller, surely_at_least
-
-_OPEN_END = 2**31 - 1  # MindSpore writes this, or more, for the end of an axis whose size it does not know
+from kbuild.description.sizes import UnknownSizeError, smaller, surely_at_least
 
 
 def _unknown_symbols(x: WrittenTensor) -> list[str]:
@@ -113,59 +111,6 @@ def _change_format(call: Call) -> Tensor:
     if {source, target} in ({"NHWC", "NCHW"}, {"NHWC", "DefaultFormat"}):
         return b.transpose(x, (0, 2, 3, 1) if target == "NHWC" else (0, 3, 1, 2))
     raise UnsupportedOpError(f"cannot turn {source} into {target}")
-
-
-@rule("StridedSlice", "StridedSliceV2")
-def _strided_slice(call: Call) -> Tensor:
-    x = call.tensor(0)
-    begins, ends, steps = call.integers("begin", 1), call.integers("end", 2), call.integers("strides", 3)
-    if not len(begins) == len(ends) == len(steps) or 0 in steps:
-        raise InvalidOpError("'begin', 'end' and 'strides' must be of one length, and no stride may be 0")
-    names = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
-    masks = [call.integer(name, position, 0) for position, name in enumerate(names, 4)]
-    bits = [[mask >> entry & 1 for mask in masks] for entry in range(len(begins))]
-    named_axes = sum(not (ellipsis or new_axis) for _, _, ellipsis, new_axis, _ in bits)
-    if named_axes > len(x.shape) or sum(entry[2] for entry in bits) > 1:
-        raise InvalidOpError(f"slices more axes than {list(x.shape)} has")
-    picks = [every(extent) for extent in x.shape]
-    kept: list[int | None] = []  # the axis that each of the result's comes from
-    axis = 0
-    for begin, end, step, (open_begin, open_end, ellipsis, new_axis, shrink) in zip(begins, ends, steps, bits):
-        if ellipsis:
-            kept += range(axis, axis := axis + len(x.shape) - named_axes)
-        elif new_axis:
-            kept.append(None)
-        else:
-            if shrink:
-                start = begin + x.shape[axis] if begin < 0 else begin
-                picks[axis] = range(start, start + 1)
-            else:
-                picks[axis] = _picked(
-                    x.shape[axis], slice(None if open_begin else begin, None if open_end else end, step)
-                )
-                kept.append(axis)
-            axis += 1
-    sliced = call.b.slice(x, picks)
-    if UNKNOWN not in call.declared_shape:
-        return sliced
-    return call.b.reshape(sliced, (*(1 if n is None else sliced.shape[n] for n in kept), *sliced.shape[axis:]))
-
-
-def _picked(extent: int, bounds: slice) -> Pick:
-    """An unknown axis can only be kept whole."""
-    is_whole = not bounds.start and bounds.step == 1 and (bounds.stop is None or bounds.stop >= _OPEN_END)
-    return None if is_whole and not is_known(extent) else range(extent)[bounds]
-
-
-@rule("Slice")
-def _slice(call: Call) -> Tensor:
-    x, begins, sizes = call.tensor(0), call.integers("begin", 1), call.integers("size", 2)
-    bounds = zip(begins, sizes, x.shape)
-    picks = [
-        every(n) if (begin, size) == (0, -1) else range(begin, n if size == -1 else begin + size)
-        for begin, size, n in bounds
-    ]
-    return call.b.slice(x, picks)
 
 
 @rule("Split")

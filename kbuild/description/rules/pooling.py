@@ -1,11 +1,13 @@
 """Pooling and its gradients."""
 
+import functools
+import itertools
 from collections.abc import Sequence
 
 from kbuild.description.builder import Builder
 from kbuild.description.dtypes import INT32, DType
-from kbuild.description.errors import UnsupportedOpError
-from kbuild.description.graph import Shape, Tensor
+from kbuild.description.errors import InvalidOpError, UnsupportedOpError
+from kbuild.description.graph import UNKNOWN, Shape, Tensor
 from kbuild.description.rules.call import Call, rule
 from kbuild.description.rules.formula import lowest
 from kbuild.description.rules.windows import (
@@ -17,9 +19,12 @@ from kbuild.description.rules.windows import (
     spread_back,
     windows,
 )
+from kbuild.description.sizes import UnknownSizeError, is_known
 
 _SAME, _VALID = ("same", "SAME", 1), ("valid", "VALID", 2)
 _WINDOW = (3, 4)  # the axes of its taps
+_MOST_ADAPTIVE_WINDOWS = 64
+_LONGEST_ADAPTIVE_AXIS = 1 << 14
 
 
 def _slides(call: Call, shape: Shape, first: int) -> list[Slide]:
@@ -97,3 +102,52 @@ def _average_pool_gradient(call: Call) -> Tensor:
     return as_written(
         call, spread_back(b, [shares], slides, shape[3], lambda seen, *_: _over_window(b, "ReduceSum", seen[0]))
     )
+
+
+def _spans(extent: int, count: int) -> list[range]:
+    """The windows of adaptive pooling along one axis. Unless they are equal, neighbours overlap."""
+    return [range(n * extent // count, -(-(n + 1) * extent // count)) for n in range(count)]
+
+
+def _adaptive(call: Call, large: Shape, small: Shape) -> Tensor:
+    """Checks the shapes, and gives the number of pixels in each window."""
+    if UNKNOWN in call.declared_shape or not is_known(*large, *small):
+        raise UnknownSizeError
+    if len(large) < 2 or large[:-2] != small[:-2] or len(large) != len(small) or 0 in (*large[-2:], *small[-2:]):
+        raise InvalidOpError(f"{list(large)} cannot be pooled to {list(small)}")
+    if call.dtype.kind != "f":
+        raise UnsupportedOpError(f"is not defined on {call.dtype}")
+    if max(small[-2:]) > _MOST_ADAPTIVE_WINDOWS or max(large[-2:]) > _LONGEST_ADAPTIVE_AXIS:
+        raise UnsupportedOpError(f"pools at most {_LONGEST_ADAPTIVE_AXIS} pixels an axis to {_MOST_ADAPTIVE_WINDOWS}")
+    tall, wide = map(_spans, large[-2:], small[-2:])
+    counts = [len(rows) * len(columns) for rows in tall for columns in wide]
+    return call.b.constant(counts, INT32, small[-2:]) if len(set(counts)) > 1 else call.b.constant(counts[:1], INT32)
+
+
+@rule("AdaptiveAvgPool2D")
+def _adaptive_pool(call: Call) -> Tensor:
+    b, x, shape = call.b, call.b.widen(call.tensor(0)), call.declared_shape
+    counts, (height, width) = _adaptive(call, x.shape, shape), shape[-2:]
+    if x.shape[-2] % height == x.shape[-1] % width == 0:
+        blocks = (*shape[:-2], height, x.shape[-2] // height, width, x.shape[-1] // width)
+        axes = (-2, -1) if height == width == 1 else (-3, -1)  # without a reshape, the channels can stay last
+        x = b.reshape(b.reduce("ReduceSum", x if height == width == 1 else b.reshape(x, blocks), axes), shape)
+    else:
+        for axis in (len(shape) - 2, len(shape) - 1):
+            spans = _spans(x.shape[axis], shape[axis])
+            x = b.concat([b.reduce("ReduceSum", b.take(x, axis, span), [axis]) for span in spans], axis)
+    return b.apply("Div", x, b.cast(counts, x.dtype))
+
+
+@rule("AdaptiveAvgPool2DGrad")
+def _adaptive_pool_gradient(call: Call) -> Tensor:
+    b, dy, shape = call.b, call.b.widen(call.tensor(0)), call.declared_shape
+    dx = b.apply("Div", dy, b.cast(_adaptive(call, shape, dy.shape), dy.dtype))
+    for axis in (axis for axis in (len(shape) - 2, len(shape) - 1) if dy.shape[axis] > 1):
+        windows_at: list[list[int]] = [[] for _ in range(shape[axis])]
+        for number, span in enumerate(_spans(shape[axis], dy.shape[axis])):
+            for position in span:
+                windows_at[position].append(number)
+        lookups = (b.constant(x, INT32, (shape[axis],)) for x in itertools.zip_longest(*windows_at, fillvalue=-1))
+        dx = functools.reduce(functools.partial(b.apply, "Add"), [b.gather(dx, x, axis) for x in lookups])
+    return b.broadcast(dx, shape)

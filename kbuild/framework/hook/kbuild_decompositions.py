@@ -118,6 +118,30 @@ def _batch_norm(real_op: Any) -> Function:
     return batch_norm
 
 
+_mean_in_place, _repeat = ops.ReduceMean(keep_dims=True), ops.Tile()
+
+
+def _group_mean(x: Any, groups: int) -> Any:
+    """For each channel. The mean over pixels comes first, so that the channels can stay last."""
+    by_channel = _mean_in_place(x, (2, 3))
+    by_group = _mean_in_place(_reshape(by_channel, (x.shape[0], groups, -1)), 2)
+    return _reshape(_repeat(by_group, (1, 1, x.shape[1] // groups)), by_channel.shape)
+
+
+def _group_norm(real_op: Any) -> Function:
+    def group_norm(input: Any, num_groups: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5) -> Any:
+        x, is_constant = input, ops.isconstant(num_groups) and ops.isconstant(eps)
+        if not (is_constant and _is_plain(x) and _is_plain(weight) and _is_plain(bias) and x.ndim == 4):
+            return real_op(x, num_groups, weight, bias, eps)
+        if not (weight.shape == bias.shape == x.shape[1:2] and num_groups > 0 and x.shape[1] % num_groups == 0):
+            return real_op(x, num_groups, weight, bias, eps)
+        centred = _subtract(x, _group_mean(x, num_groups))
+        deviation = _root(_add(_group_mean(_multiply(centred, centred), num_groups), _scalar(eps)))
+        return _add(_multiply(centred, _divide(_reshape(weight, (-1, 1, 1)), deviation)), _reshape(bias, (-1, 1, 1)))
+
+    return group_norm
+
+
 class _Split(ms.nn.Cell):  # type: ignore[misc]
     """`Split` and `Unstack`. The gradient of a slice cannot be fused, so this has a gradient of its own."""
 
@@ -211,6 +235,7 @@ def _assign(real_op: Any) -> Function:
 
 _BY_CLASS = {ops.Pad: _pad, ops.Split: _Split, ops.Unstack: _Split, ops.Concat: _concat}
 _BY_CLASS |= dict.fromkeys((ops.Assign, ops.AssignAdd, ops.AssignSub), _assign)
+_BY_IDENTITY = {id(ops.cat): _cat, id(ops.group_norm): _group_norm}
 _made: dict[int, tuple[object, Function]] = {}  # MindSpore knows a function by its id, so each must stay alive
 
 
@@ -220,7 +245,7 @@ def _stand_in(found: Any, symbol: str = "") -> Any:
     if type(found) is ops.BatchNorm and symbol in ("bn_train", "bn_infer"):
         make: Callable[[Any], Function] | None = _batch_norm
     else:
-        make = _cat if found is ops.cat else _BY_CLASS.get(type(found))
+        make = _BY_IDENTITY.get(id(found)) or _BY_CLASS.get(type(found))
     if make is None:
         return found
     if id(found) not in _made:

@@ -12,14 +12,15 @@ Flags = dict[str, str]  # by name, without the dashes; a switch has an empty val
 # An op with a float, bool or string operand cannot be here, because the pass does not send that operand. Nor can one
 # with several outputs: whichever of them leaves a cluster, the description names the first.
 CLUSTERED_OPS = """
-    Abs ACos Acosh Add AddN Asin Asinh Assign Atan Atan2 AvgPool AvgPoolGrad BatchMatMul BiasAdd BiasAddGrad BroadcastTo
-    Cast Conv2D Conv2DBackpropFilter Conv2DBackpropInput Conv2DTranspose Cos CumSum Div Equal Erf Exp ExpandDims Expm1
-    Flatten Floor FloorDiv FloorMod Gather GatherD GatherDGradV2 GatherNd GeLU GeLUGrad Greater GreaterEqual HSigmoid
-    HSigmoidGrad HSwish HSwishGrad IsFinite IsInf IsNan Less LessEqual Log Log1p LogicalAnd LogicalNot LogicalOr
-    LogSoftmax LogSoftmaxGrad MaskedFill MatMul Maximum MaxPool MaxPoolGrad Minimum Mod Mul Neg NotEqual OneHot OnesLike
-    Pow RealDiv Reciprocal ReduceMax ReduceMean ReduceMin ReduceSum ReLU ReLU6 ReLU6Grad ReluGrad Reshape Round Rsqrt
-    RsqrtGrad Select Sigmoid SigmoidGrad Sign SiLU SiLUGrad Sin Slice Softmax Softplus SoftplusGrad Sqrt SqrtGrad Square
-    Squeeze Stack StridedSlice Pad Sub Tanh TanhGrad Tile Transpose UnsortedSegmentSum ZerosLike
+    Abs ACos Acosh AdaptiveAvgPool2D AdaptiveAvgPool2DGrad Add AddN Asin Asinh Assign Atan Atan2 AvgPool AvgPoolGrad
+    BatchMatMul BiasAdd BiasAddGrad BroadcastTo Cast Conv2D Conv2DBackpropFilter Conv2DBackpropInput Conv2DTranspose Cos
+    CumSum Div Equal Erf Exp ExpandDims Expm1 Flatten Floor FloorDiv FloorMod Gather GatherD GatherDGradV2 GatherNd GeLU
+    GeLUGrad Greater GreaterEqual HSigmoid HSigmoidGrad HSwish HSwishGrad IsFinite IsInf IsNan Less LessEqual Log Log1p
+    LogicalAnd LogicalNot LogicalOr LogSoftmax LogSoftmaxGrad MaskedFill MatMul Maximum MaxPool MaxPoolGrad Minimum Mod
+    Mul Neg NotEqual OneHot OnesLike Pad Pow RealDiv Reciprocal ReduceMax ReduceMean ReduceMin ReduceSum ReLU ReLU6
+    ReLU6Grad ReluGrad Reshape Round Rsqrt RsqrtGrad Select Sigmoid SigmoidGrad Sign SiLU SiLUGrad Sin Slice Softmax
+    Softplus SoftplusGrad Sqrt SqrtGrad Square Squeeze Stack StridedSlice StridedSliceGrad Sub Tanh TanhGrad Tile
+    Transpose UnsortedSegmentSum ZerosLike
 """.split()  # noqa: SIM905
 # An op with a side effect or several outputs needs MindSpore's expander. These expanders keep the op's formula.
 EXPANDED_OPS = ["Adam", "AdamWeightDecay", "LayerNorm", "LayerNormGrad"]

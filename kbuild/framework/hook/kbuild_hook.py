@@ -196,7 +196,9 @@ class _Context:
 
             try:
                 with in_place_of_primitives():
-                    return self._handing_back(lambda: compile_graph(*rest, config), config)
+                    compiled = self._handing_back(lambda: compile_graph(*rest, config), config)
+                _return_free_memory()
+                return compiled
             except Exception as error:
                 cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
             compiled = self._unfused(lambda: compile_graph(*rest, config))  # a fault of the program's is raised here
@@ -285,6 +287,13 @@ class _Context:
             _note("read-only")
         if os.path.isdir(folder):
             _inspect(os.path.realpath(folder))
+
+
+def _return_free_memory() -> None:
+    """The passes leave the heap full of holes, and tensors come from a pool of their own."""
+    import ctypes
+
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def _has_unknown_size(value: Any) -> bool:
