@@ -26,6 +26,9 @@ CLUSTERED_OPS = """
 EXPANDED_OPS = ["Adam", "AdamWeightDecay", "LayerNorm", "LayerNormGrad"]
 # kbuild cuts a cluster into stages itself. Level 1 drops the passes that change formulas.
 _SPLITTERS = ["split.graph_kernel_splitter", "split.shape_ops_splitter"]
+# It orders writes after a kernel's outputs. The stage "split" has done so, and to do it again multiplies the edges,
+# which costs an unrolled recurrent net seconds.
+_REPEATED_PASS = "build.extend_output_for_update_state"
 _OPT_LEVEL = "1"
 _SIMPLIFIERS = ["highlevelopt1.arithmetic_simplify", "highlevelopt1.transform_op_optimizer"]
 # Without this pass, which MindSpore runs only for Ascend, it fails on the first call of any dynamic kernel.
@@ -81,6 +84,7 @@ def with_whole_clusters(flags: Flags, handed_back: Collection[str] = ()) -> Flag
         chosen[f"enable_{kind}_ops_only"] = _joined(wanted) or "None"  # an empty list would bring the defaults back
     passes = _SPLITTERS + _SIMPLIFIERS * (flags.get("opt_level", _OPT_LEVEL) != _OPT_LEVEL)
     passes = [name for name in passes if name not in _listed(flags, "enable_pass")]
+    passes += [_REPEATED_PASS] * set(_SPLITTERS).issubset(passes)
     rest = {name: value for name, value in flags.items() if name != "enable_pass"}
     if enabled := [name for name in _listed(flags, "enable_pass") if name not in _SPLITTERS + _SIMPLIFIERS]:
         rest["enable_pass"] = _joined(enabled)
