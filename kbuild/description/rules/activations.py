@@ -23,8 +23,9 @@ def _clamped(x: Term, low: float, high: float) -> Term:
     return (x < low).choose(low, (x > high).choose(high, x))
 
 
-def _gelu_tanh(x: Term) -> Term:
-    return (_GELU_SCALE * (x + _GELU_CUBIC * x * x * x)).apply("Tanh")
+def _gelu_gate(x: Term) -> Term:
+    """(1 + tanh u) / 2, as the sigmoid of 2 u, which is quicker and does not cancel for negative x."""
+    return 1 / (1 + (-2 * _GELU_SCALE * (x + _GELU_CUBIC * x * x * x)).apply("Exp"))
 
 
 def _silu_slope(x: Term) -> Term:
@@ -64,13 +65,13 @@ def _elu(call: Call, x: Term) -> Term:
 
 @formula("GeLU", "Gelu")
 def _gelu(call: Call, x: Term) -> Term:
-    return 0.5 * x * (1 + _gelu_tanh(x))
+    return x * _gelu_gate(x)
 
 
 @formula("GeLUGrad", "GeluGrad")
 def _gelu_grad(call: Call, dy: Term, x: Term, y: Term) -> Term:
-    tanh = _gelu_tanh(x)
-    return dy * 0.5 * (1 + tanh + x * (1 - tanh * tanh) * (_GELU_SCALE + 3 * _GELU_SCALE * _GELU_CUBIC * x * x))
+    gate = _gelu_gate(x)
+    return dy * (gate + x * (gate * (1 - gate)) * (2 * _GELU_SCALE + 6 * _GELU_SCALE * _GELU_CUBIC * x * x))
 
 
 @formula("FastGeLU", "FastGelu")

@@ -26,8 +26,8 @@ def vector_width(nest: Nest, dim: int, target: Target) -> int:
     width, extent, weight = target.vector_bytes // nest.element_size, nest.extents[dim], nest.weight(dim)
     if nest.may_be_empty:
         return width
-    budget = 24 if hint(nest.size) < 4096 else 32 if weight <= 8 else 200
     has_polynomial = any(term.kind == nodes.APPLY and term.detail in TRANSCENDENTAL for term in nest.terms)
+    budget = 24 if hint(nest.size) < 4096 else 32 if weight <= 8 else 560 if has_polynomial else 200
     for registers in (4, 2) if weight <= 8 or has_polynomial else (2,):
         wide = width * registers
         little_waste = divides(wide, extent) or hint(extent) >= (2 if nest.reduced else 8) * wide
