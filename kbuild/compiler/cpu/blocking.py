@@ -14,7 +14,7 @@ _FIRST_CACHE_BYTES = 1 << 15
 _MOST_KEPT_BYTES = 1 << 20
 _CHUNK_DEPTH = 256
 _LONGEST_CHAIN = 4096  # a longer sum is made in chunks, to keep it accurate
-_PACKED_ROWS = 48  # of the left operand at a time: whole cache lines, for any height that divides it
+_STRIP_BYTES_IF_LEFT_IS_PACKED = 1 << 19  # each strip copies the left operand again, so few strips are best
 
 
 class Tile(NamedTuple):
@@ -73,7 +73,10 @@ def choose_blocking(shape: Contraction, size: int, target: Target, right_repeats
     jump = abs(likely.a_depth.last_stride) * size
     packs_left = tile.is_even and shape.a_rows.last_stride == 1 and depth * jump > _FIRST_CACHE_BYTES
     packs_left = packs_left and jump * min(hint(panels), 4) >= 2048
-    longest = 2 * _CHUNK_DEPTH if packs_left else _LONGEST_CHAIN
+    room = max(room, _STRIP_BYTES_IF_LEFT_IS_PACKED * packs_left)
+    # With narrow tiles, the copy of the left operand must stay in the first level of the cache.
+    packed_rows, packed_depth = (48, 2 * _CHUNK_DEPTH) if target.vector_bytes == 64 else (24, _CHUNK_DEPTH)
+    longest = packed_depth if packs_left else _LONGEST_CHAIN
     is_whole = is_known(shape.a_depth.size) and depth * panel_row * min(hint(panels), 2) <= room and depth <= longest
     run = shape.a_depth.axes[-1][0] if shape.a_depth.axes else 1
     most = depth if is_whole else _CHUNK_DEPTH * (2 if panels == 1 else 1)
@@ -88,7 +91,7 @@ def choose_blocking(shape: Contraction, size: int, target: Target, right_repeats
     )
     packs_right = tile.height > 1 or depth * likely.columns > _TINY_PRODUCT
     packs_right = tile.overhangs_columns or (packs_right and (shape.b_columns != 1 or not is_near))
-    packed_tiles = min(hint(tiles), _PACKED_ROWS // tile.height) if packs_left else 0
+    packed_tiles = min(hint(tiles), packed_rows // tile.height) if packs_left else 0
     return Blocking(tile, tiles, panels, strip, run, chunk_runs, chunk_steps, chunks, band, packs_right, packed_tiles)
 
 
