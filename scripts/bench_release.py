@@ -1,6 +1,6 @@
 """Compares this checkout with another of kbuild's, on a seeded sample of descriptions: cold builds, and the kernels.
 
-The two take turns. A ratio is this checkout's time over the other's.
+The two take turns. A ratio is this checkout's time over the other's, as the median of five builds or three timings.
 """
 
 import argparse
@@ -55,11 +55,8 @@ def main():
         ratios = {}
         for name, text in sample.items():
             libraries = [Path(scratch, f"{side}-0", f"{name}.so").read_bytes() for side, _ in sides]
-            for _ in range(3):  # a slow turn is tried again
-                ours, theirs = time_kernels(parse(text), libraries, arguments.threads).seconds
-                if ours < 1.25 * theirs:
-                    break
-            ratios[name] = ours / theirs, ours
+            turns = [time_kernels(parse(text), libraries, arguments.threads).seconds for _ in range(3)]
+            ratios[name] = statistics.median((ours / theirs, ours) for ours, theirs in turns)
     slow = {name: pair for name, pair in ratios.items() if pair[0] > 1.25}
     mean = statistics.geometric_mean(ratio for ratio, _ in ratios.values())
     print(f"the kernels: {mean:.3f} as a geometric mean; {len(slow)} are over 1.25")
