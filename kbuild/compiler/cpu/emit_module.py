@@ -14,7 +14,7 @@ from kbuild.compiler.ir.nodes import Buffer
 from kbuild.compiler.ir.stages import Stage, points_of, signature
 from kbuild.compiler.llvm import conversions
 from kbuild.compiler.llvm.builder import FUNCTION_LINES, Code, Value
-from kbuild.compiler.llvm.index_math import Index, quotient
+from kbuild.compiler.llvm.index_math import Index
 from kbuild.compiler.llvm.sized_code import SizedCode
 from kbuild.compiler.passes import plan_memory
 from kbuild.description.sizes import hint, is_known, larger, smaller
@@ -234,7 +234,12 @@ class _Writer:
         share, shares = (Value(self.code, name, "i64") for name in ("%share", "%shares"))
         start = share * work.task.blocks
         bounds = [start, start + work.task.blocks]
-        first, stop = self.code.when(shares > 1, lambda: [quotient(x, shares) for x in bounds], bounds)
+
+        def divided() -> list[Value]:
+            return [x.binary("udiv", shares) for x in bounds]
+
+        # A branch costs LLVM time. It pays only for unknown sizes, where a call may be so small that a division counts.
+        first, stop = divided() if is_known(work.task.blocks) else self.code.when(shares > 1, divided, bounds)
         self.code.only_if(first < stop, lambda: self._emit(work, frame, first, stop))
 
     def _emit(self, work: _Work, frame: Frame, first: Index, stop: Index) -> None:
