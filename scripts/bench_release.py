@@ -60,7 +60,7 @@ def main():
     slow = {name: pair for name, pair in ratios.items() if pair[0] > 1.25}
     mean = statistics.geometric_mean(ratio for ratio, _ in ratios.values())
     print(f"the kernels: {mean:.3f} as a geometric mean; {len(slow)} are over 1.25")
-    for name, (ratio, seconds) in slow.items():
+    for name, (ratio, seconds) in sorted(ratios.items(), key=lambda item: item[1], reverse=True)[: max(12, len(slow))]:
         print(f"  {ratio:.2f}  {seconds * 1e6:9.2f} us  {name}")
 
 

@@ -46,9 +46,9 @@ def static_image(name: str, ir: str, program: Program, target: Target) -> Image:
     threads = program.threads
     sizes = (program.shared_bytes, program.private_bytes)
     table = plan.packed(plan.Header(0, *sizes, threads, program.worthwhile_threads, len(steps)), steps, places)
-    needs_plan = threads > 1 or len(steps) > 1 or any(sizes)
-    first = entries.functions["first" if needs_plan else "direct"]
-    if not needs_plan and program.cycles < _UNOBSERVED_CYCLES:
+    needs_plan = threads > 1 or len(steps) > 1 or sum(sizes) > STACK_BYTES
+    first = entries.functions["first" if needs_plan else "direct_with_stack" if any(sizes) else "direct"]
+    if not needs_plan and not any(sizes) and program.cycles < _UNOBSERVED_CYCLES:
         first = own.functions[program.steps[0].name]
     exports = {f"{name}_kernel": first, name: entries.functions["second"]}
     return Image(target.arch, entries.code + table + own.code, exports, runtime_table(exports, start))
@@ -67,6 +67,7 @@ def entry_points(target: Target) -> Linked:
     code.function("void @first(ptr %arguments)", lambda: _first_convention(table, member))
     code.function("void @second(ptr %callbacks, ptr %threads, ptr %tensors)", lambda: _second_convention(table, member))
     code.function("void @direct(ptr %arguments)", lambda: _directly(table))
+    code.function("void @direct_with_stack(ptr %arguments)", lambda: _directly_with_stack(table))
     return link(codegen.object_code(code.text(), target), end_symbol="plan")
 
 
@@ -150,6 +151,19 @@ def _directly(table: Value) -> None:
     step = code.offset(table, plan.read_step(table, code.constant(0, "i64"), "function"), "i8")
     function = _from_runtime(table)[OBSERVE].is_null().select(step, Value(code, "@first", "ptr"))
     code.lines.append(f"tail call void {function.name}(ptr %arguments)")
+
+
+def _directly_with_stack(table: Value) -> None:
+    """As `_directly`, for a step with a small workspace."""
+    code = table.code
+    arguments, shared = Value(code, "%arguments", "ptr"), code.stack(f"[{STACK_BYTES} x i8]", ALIGNMENT)
+
+    def run() -> None:
+        private = code.offset(shared, plan.read_header(table, "shared_bytes"), "i8")
+        alone = [code.constant(n, "i64") for n in (0, 1)]
+        plan.call_step(table, code.constant(0, "i64"), [arguments, shared, private, *alone])
+
+    code.only_if(_from_runtime(table)[OBSERVE].is_null(), run, lambda: code.invoke("@first", [arguments]))
 
 
 def _second_convention(table: Value, member: Value) -> None:
