@@ -1,5 +1,6 @@
 """Emits the loops of a nest in the order, tiles and vector width that a schedule chose."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -64,9 +65,9 @@ class TiledLoops:
         self._in_memory = next((dim for dim in loops[: self._outer] if dim in nest.reduced), None)
         self._width = min(tiling.width, power_of_two_above(extent)) if is_known(extent) else tiling.width
         # Stepping back to end on a whole vector saves a second copy of the body.
-        repeatable = tiling.vector in nest.kept and not nest.in_place and self._in_memory is None
+        self._is_repeatable = tiling.vector in nest.kept and not nest.in_place and self._in_memory is None
         self._steps_back = (
-            repeatable and extent != self._width and (fills_vector or surely_at_least(extent, self._width))
+            self._is_repeatable and extent != self._width and (fills_vector or surely_at_least(extent, self._width))
         )
         rest = 0 if self._steps_back else extent % self._width
         self._rest, self._masks_rest = (rest, False) if is_known(rest) else (0, True)
@@ -87,8 +88,11 @@ class TiledLoops:
             self._from(0)
         else:
             count(self.code, first, stop, 1, self._block)
-        if self.tiling.streamed:
-            self.code.call("llvm.x86.sse.sfence", (), "void")
+        fence = functools.partial(self.code.call, "llvm.x86.sse.sfence", (), "void")
+        if self._bypasses == 1:
+            fence()
+        elif self._bypasses != 0:
+            self.code.only_if(as_value(self.code, self._bypasses) > 0, fence)
 
     def _span(self, position: int, first: Index, stop: Index) -> None:
         (dim, tile), tiles = self.tiling.grid[position], self.tile_counts[position]
@@ -152,6 +156,8 @@ class TiledLoops:
         dim, width = self.tiling.vector, min(self._width, self.code.target.vector_bytes // self.nest.element_size)
 
         def some(index: Index, now: list[Value]) -> list[Value]:
+            if self._is_repeatable and not self.code.target.has_fast_masks:  # then only a short row needs its mask
+                index = as_value(self.code, least(index, stop - width)).intrinsic("smax", 0)
             lanes = Lanes(dim, width, least(stop - index, width))
             return self.evaluator.at({dim: index}, lambda: step(now), lanes)
 
