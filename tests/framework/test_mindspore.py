@@ -31,6 +31,7 @@ def test_mindspores_own_fusion_trains_as_unfused_and_custom_ops_go_to_akg(projec
     wait_for(lambda: not project.processes())
 
 
+@pytest.mark.thorough
 def test_cut_and_stale_kernels_are_built_again_in_each_folder(project, mindspore_python):
     command = ("--", mindspore_python, PROGRAMS, "small", "elsewhere")
     folders = (project.root, project.root / "elsewhere")
@@ -159,6 +160,7 @@ def test_a_custom_kernel_outlives_its_compiler_and_its_folder_can_be_rebuilt(pro
     assert again["losses"] == first["losses"] and "is kept as it is" in err and "g++ is not on PATH" in err
 
 
+@pytest.mark.thorough("2.7.1")
 def test_sizes_that_do_not_broadcast_fail_by_name(project, any_mindspore_python):
     project.env["MS_DEV_GRAPH_KERNEL_FLAGS"] = "--enable_dynamic_shape_fusion"
     done = project.run("run", "--fuse", "--", any_mindspore_python, PROGRAMS, "short_mask")

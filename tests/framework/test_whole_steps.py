@@ -11,7 +11,7 @@ MODELS = ("perceptron", "convnet", "transformer", "lstm", "wide_deep", "decoder"
 
 
 def test_the_models_follow_their_unfused_losses_for_50_steps(project, any_mindspore_python, request, is_thorough):
-    some = ("convnet", "decoder") if request.node.name.endswith("[2.7.1]") else ("convnet", "encoder", "lstm")
+    some = ("convnet", "decoder") if request.node.name.endswith("[2.7.1]") else ("convnet", "encoder")
     train = [any_mindspore_python, TRAIN, *(MODELS if is_thorough else some), "--steps=50"]
     unfused = map(json.loads, subprocess.check_output(train, cwd=project.tmp, text=True).splitlines())
     fused, tally, err = run(project, "--fuse", "--", *train)
@@ -55,7 +55,7 @@ def test_gradients_of_slices_group_norm_and_adaptive_pooling(project, any_mindsp
     assert '"StridedSliceGrad"' in infos and '"AdaptiveAvgPool2DGrad"' in infos and '"Sqrt"' in infos
 
 
-@pytest.mark.thorough("2.10.0")
+@pytest.mark.thorough
 def test_one_layer_with_same_padding_on_two_image_sizes(project, any_mindspore_python):
     unfused, _, fused = run(project, "--", any_mindspore_python, PROGRAMS, "two_sizes", "fuse", "two_sizes")[0]
     assert fused == unfused == run(project, "--fuse", "--", any_mindspore_python, PROGRAMS, "two_sizes")[0][0]
@@ -82,6 +82,7 @@ def test_a_profile_accounts_for_the_step(project, any_mindspore_python):
     assert names | {"step"} <= {event["name"] for event in events if event["ph"] == "X"}
 
 
+@pytest.mark.thorough("2.10.0")
 def test_a_graph_that_mindspore_cannot_fuse_runs_unfused_and_the_next_is_fused(project, any_mindspore_python):
     _, tally, err = run(project, "--fuse", "--", any_mindspore_python, PROGRAMS, "cannot_be_fused", "small")
     assert err.count("a graph runs unfused") == 1 and tally["built"] > 0

@@ -81,10 +81,10 @@ def difference(graph, other):
 
 
 @pytest.mark.thorough("seeds")
-@pytest.mark.parametrize("first", [0, *(pytest.param(first, id=f"seeds from {first}") for first in (12, 24, 36))])
+@pytest.mark.parametrize("first", [0, *(pytest.param(first, id=f"seeds from {first}") for first in range(6, 48, 6))])
 def test_no_mutant_is_verified(first):
     verdicts = Counter()
-    for seed in range(first, first + 12):
+    for seed in range(first, first + 6):
         description, chance = model_description(seed, layers=1 + seed % 12), random.Random(seed)
         assert verify(description, files_of(description)) == ("verified", ""), seed
         for mutate in (operator, constant, index, edge_tile, scaled_output):
@@ -93,7 +93,7 @@ def test_no_mutant_is_verified(first):
             mutant = parse(json.dumps(document).encode())
             if difference(description.graph, mutant.graph) > 1e-3:
                 verdicts[verify(description, files_of(mutant)).status, seed, mutate.__name__] += 1
-    assert len(verdicts) >= 45 and [key for key in verdicts if key[0] != "wrong"] == []
+    assert len(verdicts) >= 20 and [key for key in verdicts if key[0] != "wrong"] == []
 
 
 def test_a_transformer_of_12_layers_is_verified():
