@@ -8,7 +8,7 @@ import pytest
 from kbuild.runtime.loader import Kernel
 from kbuild.verify import run
 from tests.support.describe import Sketch
-from tests.support.native import HOST, files_of, results_of, runnable
+from tests.support.native import HOST, assert_right, files_of, results_of, runnable
 
 
 def whole_numbers(description):
@@ -91,3 +91,17 @@ def test_each_batch_finds_its_panels_in_a_broadcast_right_operand(right_batches)
     description = sketch.parse(sketch.op("BatchMatMul", a, b, shape=[2, 3, 4, 13, 90]))
     a, b = whole_numbers(description)
     np.testing.assert_array_equal(results_of(description, a, b).outputs[0], a @ b)
+
+
+@pytest.mark.parametrize("turned", (False, True))
+@pytest.mark.parametrize("cpu", ("x86-64-v2", "x86-64-v3", "x86-64-v4"))
+@pytest.mark.parametrize(
+    ("dtype", "depth", "columns"), [("float16", 300, 1030), ("bfloat16", 77, 45), ("float16", 3, 5)]
+)
+def test_a_right_operand_of_16_bit_floats_is_read_as_it_is(dtype, depth, columns, cpu, turned):
+    sketch = Sketch()
+    a, b = sketch.input([70, depth]), sketch.input([columns, depth] if turned else [depth, columns], dtype)
+    product = sketch.op("MatMul", a, sketch.op("Cast", b, dtype="float32"), shape=[70, columns], transpose_b=turned)
+    description, target = sketch.parse(product), runnable(cpu)
+    assert json.loads(files_of(description, target)[".json"])["workspaceBytes"]["shared"] == 0
+    assert assert_right(description, target).status == "verified"

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from kbuild.compiler.ir import nodes
 from kbuild.compiler.ir.layout import Access, Layout, SplitNeededError, dense_strides
 from kbuild.compiler.ir.nodes import Buffer, Contraction, Dataflow, Node, Result
+from kbuild.compiler.llvm.conversions import is_short_float
 from kbuild.compiler.llvm.elementwise import WITHOUT_NAN, identity_of
-from kbuild.description.dtypes import PART_OF, DType, Number
+from kbuild.description.dtypes import FLOAT32, PART_OF, DType, Number
 from kbuild.description.graph import ELEMENTWISE, REDUCTIONS, Graph, Op, Shape, Tensor
 from kbuild.description.sizes import differs, hint
 
@@ -244,7 +245,7 @@ class _Operand(NamedTuple):
 def _contraction(op: Op, a: Node, b: Node) -> tuple[tuple[Node, ...], Contraction]:
     batches = op.output.shape[:-2]
     left = _operand(a, op.inputs[0].shape, batches, _has_long_runs)
-    right = _operand(b, op.inputs[1].shape, batches, _is_strided_matrix)
+    right = _operand(b, op.inputs[1].shape, batches, _is_strided_matrix, widens=True)
     if not any(stride for _, stride in right.batches.axes):  # one matrix for all the batches, whose rows it can join
         extents, strides = zip(*left.batches.axes, *left.rows.axes)
         left = left._replace(batches=Layout((), left.batches.offset), rows=Layout.of(extents, strides))
@@ -263,8 +264,18 @@ def _is_strided_matrix(x: _Operand) -> bool:
     return len(x.rows.axes) < 2 and len(x.columns.axes) < 2 and 1 in (x.rows.last_stride, x.columns.last_stride)
 
 
-def _operand(node: Node, shape: Shape, batches: Sequence[int], suits: Callable[[_Operand], bool]) -> _Operand:
-    """Looks through as many views as suit, so that a product reads a transpose or a window where it is."""
+def _is_widened(node: Node) -> bool:
+    is_cast = node.kind == nodes.APPLY and node.detail == "Cast"
+    return is_cast and node.dtype == FLOAT32 and is_short_float(node.operands[0].dtype)
+
+
+def _operand(
+    node: Node, shape: Shape, batches: Sequence[int], suits: Callable[[_Operand], bool], widens: bool = False
+) -> _Operand:
+    """Looks through as many views as suit, so that a product reads a transpose or a window where it is.
+
+    With `widens`, it also reads 16-bit floats as they are.
+    """
     whole = (*batches, *shape[-2:])
     extents, strides = list(whole), _broadcast_strides(shape, whole)
     parts, offset = [*[0] * len(batches), 1, 2], 0  # whether each dimension is of the batches, rows or columns
@@ -275,9 +286,10 @@ def _operand(node: Node, shape: Shape, batches: Sequence[int], suits: Callable[[
         return _Operand(node, layouts[0]._replace(offset=offset), *layouts[1:])
 
     found = here()
-    while node.kind == nodes.VIEW:
+    while node.kind == nodes.VIEW or (widens and _is_widened(node)):
+        layout = node.detail if node.kind == nodes.VIEW else Layout.dense(node.size)
         try:
-            access = node.detail.follow(Access(offset, tuple(strides)), extents)
+            access = layout.follow(Access(offset, tuple(strides)), extents)
         except SplitNeededError as split:
             dim = split.dim
             extents[dim : dim + 1] = extents[dim] // split.inner, split.inner

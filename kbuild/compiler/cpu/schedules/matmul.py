@@ -69,6 +69,8 @@ class _Product:
         dtype = self.result.dtype
         self.element = conversions.stored_element(dtype)
         self.plan = plan = choose_blocking(shape, dtype.size, target, stage.right_repeats)
+        if self.b.dtype != dtype:  # it has 16-bit floats, which are widened as they are copied
+            self.plan = plan = plan._replace(packs_right=True)
         self.tile = tile = plan.tile
         self.used = min(tile.columns, tile.lanes)  # elements in a vector
         self.width = power_of_two_above(self.used)
@@ -137,7 +139,8 @@ class _Product:
         code, plan, shape, chunk = self.code, self.plan, self.shape, self._chunk(number)
         left = self._at(self.frame.pointer(self.a), locate(batch, shape.a_batches))
         depth = plus(times(chunk.first_run, plan.run), chunk.first_step)
-        right = self._at(self.frame.pointer(self.b), plus(locate(batch, shape.b_batches), times(depth, shape.b_depth)))
+        start = plus(locate(batch, shape.b_batches), times(depth, shape.b_depth))
+        right = self._in_right(self.frame.pointer(self.b), start)
         pack = functools.partial(self._pack_right, right, first_panel, panels, times(chunk.runs, chunk.steps))
         if self.source:
             source, address = self.frame.pointer(self.source), right.convert("ptrtoint", "i64")
@@ -176,6 +179,9 @@ class _Product:
 
     def _at(self, pointer: Value, index: Index) -> Value:
         return self.code.offset(pointer, index, self.element)
+
+    def _in_right(self, pointer: Value, index: Index) -> Value:
+        return self.code.offset(pointer, index, conversions.stored_element(self.b.dtype))
 
     def _first_column(self, panel: Index) -> Index:
         """The last panel and the last tile of a line step back to end at the edge, and repeat some results exactly."""
@@ -228,12 +234,12 @@ class _Product:
 
     def _pack_right(self, right: Value, first_panel: Index, panels: Index, depth: Index) -> None:
         """Reads in the order of memory: along the strip, or else down a few columns, which are turned over."""
-        code, shape, element, row = self.code, self.shape, self.element, len(self.starts) * self.width
-        side = vector_memory.LANE_BYTES // self.b.dtype.size
+        code, shape, dtype, row = self.code, self.shape, self.b.dtype, len(self.starts) * self.width
+        element, side = conversions.stored_element(dtype), vector_memory.LANE_BYTES // dtype.size
 
         def places(panel: Index, step: Index) -> tuple[Value, Value]:
             column = self._first_column(plus(first_panel, panel))
-            source = self._at(right, plus(times(column, shape.b_columns), times(step, shape.b_depth)))
+            source = self._in_right(right, plus(times(column, shape.b_columns), times(step, shape.b_depth)))
             return source, self._at(self._packed_panel(panel), times(step, row))
 
         def used(panel: Index, start: Index) -> Index:
@@ -244,9 +250,9 @@ class _Product:
             )
 
         def copy_vector(source: Value, into: Value, number: Index, start: Index, count: Index) -> None:
-            source = self._at(source, times(start, shape.b_columns))
+            source = self._in_right(source, times(start, shape.b_columns))
             x = vector_memory.load(source, element, shape.b_columns, count, self.width)
-            code.store(self._at(into, times(number, self.width)), x)
+            code.store(self._at(into, times(number, self.width)), conversions.widen(x, dtype))
 
         def copy(step: Index, panel: Index, _: list[Value]) -> None:
             source, into = places(panel, step)
@@ -260,10 +266,10 @@ class _Product:
             def square(step: Index, _: list[Value]) -> None:
                 source, into = places(panel, least(step, depth - side))
                 columns = vector_memory.load_turned(
-                    self._at(source, times(start, shape.b_columns)), element, shape.b_columns, self.width
+                    self._in_right(source, times(start, shape.b_columns)), element, shape.b_columns, self.width
                 )
                 for down, x in enumerate(columns):
-                    code.store(self._at(into, plus(times(number, self.width), down * row)), x)
+                    code.store(self._at(into, plus(times(number, self.width), down * row)), conversions.widen(x, dtype))
 
             def singly(step: Index, _: list[Value]) -> None:
                 copy_vector(*places(panel, step), number, start, inside)
