@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from kbuild.description import parse
+from kbuild.description.errors import DescriptionError
 from kbuild.description.rules import RULES
 from kbuild.reference import evaluate
 from tests.description.cases import CASES, convolve, floats
@@ -128,3 +129,10 @@ def test_same_padding_follows_the_sizes_on_the_cpu_and_the_list_elsewhere(proces
     graph = s.parse(s.op("Conv2D", s.input([1, 1, 8, 8]), s.input([1, 1, 3, 3]), shape=[1, 1, 4, 4], **attrs)).graph
     (result,) = evaluate(graph, [np.ones(x.shape, "f") for x in graph.inputs]).outputs
     assert result[0, 0, 0].tolist() == {9: [9, 9, 9, 6], 4: [4, 6, 6, 6]}[row]
+
+
+@pytest.mark.parametrize(("bounds", "masks"), [((0, 2, 1), {}), ((4, 9, 1), {}), ((9, 10, 1), {"shrink_axis_mask": 1})])
+def test_the_gradient_of_a_slice_must_fit_its_bounds(bounds, masks):
+    op = single("StridedSliceGrad", np.ones(1 if masks else 3, np.float32), (6,), *((n,) for n in bounds), **masks)
+    with pytest.raises(DescriptionError, match="bounds do not pick"):
+        by_kbuild(op, [np.zeros(6, np.float32)])

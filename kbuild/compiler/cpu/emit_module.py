@@ -177,7 +177,7 @@ class _Writer:
         return self._tables.get(buffer) or code.offset(workspace, self._offsets[buffer], "i8")
 
     def _place(self, buffer: Buffer) -> int:
-        """Its offset in the shared workspace, or minus its position among the arguments."""
+        """Its offset in the shared workspace, or minus its index in `%arguments`, which start with the callbacks."""
         return self._offsets[buffer] if buffer.argument is None else -1 - buffer.argument
 
     def _placed_pointer(self, number: int) -> Value:
@@ -222,7 +222,7 @@ class _Writer:
         # A long task has a step to itself, so that its threads' shares and a profile are its own.
         while waiting and self.code.length < limit and not (work and _is_long(work, waiting[-1])):
             work = waiting.pop()
-            for buffer in _movable([work] * is_placed):
+            for buffer in _movable([work]) if is_placed else ():
                 if buffer not in placed:
                     placed[buffer] = self._placed_pointer(len(placed))
             if threads != 1:

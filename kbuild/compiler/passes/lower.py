@@ -247,8 +247,9 @@ def _contraction(op: Op, a: Node, b: Node) -> tuple[tuple[Node, ...], Contractio
     left = _operand(a, op.inputs[0].shape, batches, _has_long_runs)
     right = _operand(b, op.inputs[1].shape, batches, _is_strided_matrix, widens=True)
     if not any(stride for _, stride in right.batches.axes):  # one matrix for all the batches, whose rows it can join
-        extents, strides = zip(*left.batches.axes, *left.rows.axes)
-        left = left._replace(batches=Layout((), left.batches.offset), rows=Layout.of(extents, strides))
+        axes = (*left.batches.axes, *left.rows.axes)
+        rows = Layout.of((extent for extent, _ in axes), (stride for _, stride in axes))
+        left = left._replace(batches=Layout((), left.batches.offset), rows=rows)
         right = right._replace(batches=Layout((), right.batches.offset))
     b_strides = (right.rows.last_stride, right.columns.last_stride)
     detail = Contraction(left.batches, left.rows, left.columns, right.batches, *b_strides, op.output.shape[-1])

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 
 from kbuild.description.builder import Builder
@@ -23,7 +24,7 @@ from kbuild.description.sizes import UnknownSizeError, is_known
 
 _SAME, _VALID = ("same", "SAME", 1), ("valid", "VALID", 2)
 _WINDOW = (3, 4)  # the axes of its taps
-_MOST_ADAPTIVE_WINDOWS = 64
+_MOST_UNEVEN_WINDOWS = 64
 _LONGEST_ADAPTIVE_AXIS = 1 << 14
 
 
@@ -117,11 +118,15 @@ def _adaptive(call: Call, large: Shape, small: Shape) -> Tensor:
         raise InvalidOpError(f"{list(large)} cannot be pooled to {list(small)}")
     if call.dtype.kind != "f":
         raise UnsupportedOpError(f"is not defined on {call.dtype}")
-    if max(small[-2:]) > _MOST_ADAPTIVE_WINDOWS or max(large[-2:]) > _LONGEST_ADAPTIVE_AXIS:
-        raise UnsupportedOpError(f"pools at most {_LONGEST_ADAPTIVE_AXIS} pixels an axis to {_MOST_ADAPTIVE_WINDOWS}")
+    if max(large[-2:]) > _LONGEST_ADAPTIVE_AXIS:
+        raise UnsupportedOpError(f"takes at most {_LONGEST_ADAPTIVE_AXIS} pixels along an axis")
+    if large[-2] % small[-2] == large[-1] % small[-1] == 0:
+        return call.b.constant([math.prod(large[-2:]) // math.prod(small[-2:])], INT32)
+    if max(small[-2:]) > _MOST_UNEVEN_WINDOWS:
+        raise UnsupportedOpError(f"takes at most {_MOST_UNEVEN_WINDOWS} windows along an axis, unless they divide it")
     tall, wide = map(_spans, large[-2:], small[-2:])
     counts = [len(rows) * len(columns) for rows in tall for columns in wide]
-    return call.b.constant(counts, INT32, small[-2:]) if len(set(counts)) > 1 else call.b.constant(counts[:1], INT32)
+    return call.b.constant(counts, INT32, small[-2:])
 
 
 @rule("AdaptiveAvgPool2D")

@@ -109,7 +109,9 @@ def _strided_slice_gradient(call: Call) -> Tensor:
         return b.full(shape, 0, dy.dtype)
     if all(x.value is not None for x in call.op.inputs[2:5]):
         picks = [pick or range(0) for pick in _constant_picks(call, 2, shape)[0]]
-        if all(len(pick) == n and (pick.step == 1 or n == 1) for pick, n in zip(picks, dy.shape)):
+        if any(len(x) != n or not 0 <= x[0] < extent for x, n, extent in zip(picks, dy.shape, shape)):
+            raise InvalidOpError(f"its bounds do not pick {list(dy.shape)} out of {list(shape)}")
+        if all(pick.step == 1 or len(pick) == 1 for pick in picks):
             return b.pad(dy, [pick[0] for pick in picks], [n - 1 - pick[-1] for pick, n in zip(picks, shape)])
     places = {}
     for axis, cut in cuts.items():

@@ -103,7 +103,7 @@ def _batch_norm(real_op: Any) -> Function:
         if count < 2:
             return real_op(x, gamma, beta, moving_mean, moving_variance)
         if is_training:
-            # So would a parameter that `bprop` had to load, so it gets a value.
+            # A parameter that `bprop` had to load would end a cluster, so it gets a product instead.
             y, mean, variance = _TrainingNorm(x.ndim, count, epsilon)(x, _multiply(gamma, one), beta)
             unbiased = _multiply(variance, _scalar(momentum * count / (count - 1)))
             new_mean = ops.stop_gradient(_add(_multiply(moving_mean, kept), _multiply(mean, taken)))
@@ -130,7 +130,7 @@ def _group_mean(x: Any, groups: int) -> Any:
 
 def _group_norm(real_op: Any) -> Function:
     def group_norm(input: Any, num_groups: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5) -> Any:
-        x, is_constant = input, ops.isconstant(num_groups) and ops.isconstant(eps)
+        x, is_constant = input, ops.isconstant(num_groups) and ops.isconstant(eps) and isinstance(eps, float)
         if not (is_constant and _is_plain(x) and _is_plain(weight) and _is_plain(bias) and x.ndim == 4):
             return real_op(x, num_groups, weight, bias, eps)
         if not (weight.shape == bias.shape == x.shape[1:2] and num_groups > 0 and x.shape[1] % num_groups == 0):
@@ -143,7 +143,7 @@ def _group_norm(real_op: Any) -> Function:
 
 
 class _Split(ms.nn.Cell):  # type: ignore[misc]
-    """`Split` and `Unstack`. The gradient of a slice cannot be fused, so this has a gradient of its own."""
+    """`Split` and `Unstack`. `SliceGrad` cannot be fused, so this has a gradient of its own."""
 
     def __init__(self, real_op: Any) -> None:
         super().__init__()
