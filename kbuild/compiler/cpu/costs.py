@@ -1,5 +1,6 @@
 """What the passes are told of a CPU."""
 
+from kbuild.compiler.cpu.traffic import LAST_CACHE_BYTES
 from kbuild.compiler.llvm.target import Target
 from kbuild.compiler.passes.costs import CostModel
 
@@ -7,7 +8,7 @@ from kbuild.compiler.passes.costs import CostModel
 def cost_model(target: Target) -> CostModel:
     return CostModel(
         cache_bytes=target.cache_bytes,
-        last_cache_bytes=8 << 20,
+        last_cache_bytes=LAST_CACHE_BYTES,
         most_weight=320,  # LLVM's time grows faster than a function's length
         most_streams=16,  # a prefetcher follows no more
         long_stream=1 << 14,

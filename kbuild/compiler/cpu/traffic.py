@@ -7,7 +7,7 @@ from kbuild.compiler.ir.nest import Nest
 from kbuild.compiler.ir.nodes import Buffer
 from kbuild.description.sizes import smaller
 
-_LAST_CACHE_BYTES = 20 << 20  # past this, a result would be out of the cache before the next kernel read it
+LAST_CACHE_BYTES = 20 << 20  # past this, a result would be out of the cache before the next kernel read it
 
 
 def accesses(nest: Nest) -> list[tuple[Buffer, Access]]:
@@ -26,4 +26,4 @@ def moved_bytes(nest: Nest) -> int:
 
 def outgrows_cache(nest: Nest) -> int:
     """1 or 0."""
-    return smaller(1, moved_bytes(nest) // _LAST_CACHE_BYTES)
+    return smaller(1, moved_bytes(nest) // LAST_CACHE_BYTES)
