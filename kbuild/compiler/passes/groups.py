@@ -122,9 +122,11 @@ def _drawback(a: Group, b: Group, costs: CostModel) -> str:
     turns_slowly = a.routine or b.routine or a.reduction or b.reduction or weight > costs.turning_weight
     if a.is_turned != b.is_turned and turns_slowly:
         return "one transposes, which needs a light loop"
+    if not is_long:
+        return ""
     computed = a.computed | b.computed
     streams = sum(hint(node.size) >= costs.long_stream and node not in computed for node, _ in a.loads | b.loads)
-    return "the loop would read too many tensors at once" if is_long and streams > costs.most_streams else ""
+    return "the loop would read too many tensors at once" if streams > costs.most_streams else ""
 
 
 def _saving(a: Group, b: Group, costs: CostModel) -> float:
