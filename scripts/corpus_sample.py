@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import random
 import subprocess
 import sys
@@ -17,7 +18,9 @@ KBUILD = (sys.executable, "-m", "kbuild")
 def sample_arguments(description):
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpus", type=Path, help="a folder of descriptions")
-    parser.add_argument("--mindspore", required=True, metavar="PYTHON", help="a Python that has MindSpore")
+    parser.add_argument(
+        "--mindspore", required=True, type=os.path.abspath, metavar="PYTHON", help="a Python that has MindSpore"
+    )
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(

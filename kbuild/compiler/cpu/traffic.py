@@ -7,7 +7,7 @@ from kbuild.compiler.ir.nest import Nest
 from kbuild.compiler.ir.nodes import Buffer
 from kbuild.description.sizes import smaller
 
-LAST_CACHE_BYTES = 20 << 20  # past this, a result would be out of the cache before the next kernel read it
+LAST_CACHE_BYTES = 28 << 20  # past this, a result would be out of the cache before the next kernel read it
 
 
 def accesses(nest: Nest) -> list[tuple[Buffer, Access]]:
