@@ -33,6 +33,7 @@ def build_host(tmp_path_factory, mindspore_python):
     return folder
 
 
+@pytest.mark.thorough
 def test_shipping_to_a_machine_with_kbuild(build_host, tmp_path, mindspore_python):
     folder = tmp_path / "srv/app"
     environment = with_script(folder, mindspore_python)

@@ -51,6 +51,7 @@ def test_cut_and_stale_kernels_are_built_again_in_each_folder(project, mindspore
     assert [facts["target"]["cpu"] for facts in built] == ["x86-64-v2"] * 4
 
 
+@pytest.mark.thorough
 def test_it_says_when_fusion_was_off(project, mindspore_python):
     assert "fusion was off" in run(project, "--", mindspore_python, PROGRAMS, "small")[2].splitlines()[-1]
 
@@ -62,7 +63,7 @@ def test_one_parameter_as_two_inputs(project, mindspore_python):
     assert fused == pytest.approx(unfused, rel=1e-4, abs=1e-5)
 
 
-@pytest.mark.thorough("2.7.1")
+@pytest.mark.thorough
 def test_one_build_serves_every_batch_size_and_static_kernels_serve_v2(project, any_mindspore_python):
     command = ("--", any_mindspore_python, PROGRAMS, "batches", "v2", "dynamic_batches", "sizes_worked_out")
     (unfused, _, fused, _), tally, err = run(project, *command)
@@ -120,6 +121,7 @@ def test_a_rank_that_outlives_kbuild_run_is_still_served(project, mindspore_pyth
 
 
 @pytest.mark.parametrize("installed", [False, True])
+@pytest.mark.thorough("False")
 def test_a_program_attaches_without_the_wrapper(project, mindspore_python, installed):
     """Where kbuild cannot be imported, it prints the code that attaches it."""
     printed = f"exec(__import__('subprocess').check_output({[*KBUILD, 'run', '--attach', '--fuse']!r}))"
@@ -169,6 +171,7 @@ def test_sizes_that_do_not_broadcast_fail_by_name(project, any_mindspore_python)
 
 @pytest.mark.parametrize("is_late", [False, True])
 @pytest.mark.thorough("True")
+@pytest.mark.thorough
 def test_a_notebooks_cell_may_run_twice_and_warns_if_it_is_too_late(project, mindspore_python, is_late):
     cell = f"exec(__import__('subprocess').check_output({[*KBUILD, 'run', '--attach', '--fuse']!r}))"
     load = f"import sys; sys.path.append({str(PROGRAMS.parent)!r}); import programs; programs.ms.set_context(mode=0)"

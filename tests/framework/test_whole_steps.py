@@ -63,6 +63,7 @@ def test_one_layer_with_same_padding_on_two_image_sizes(project, any_mindspore_p
 
 @pytest.mark.parametrize(("variables", "on_pool"), [({}, True), ({"OMP_WAIT_POLICY": "active"}, False)])
 @pytest.mark.thorough("2.7.1")
+@pytest.mark.thorough("variables1")
 def test_kernels_run_on_kbuilds_threads_unless_openmp_is_set(project, any_mindspore_python, variables, on_pool):
     project.env |= variables
     assert run(project, "--fuse", "--", any_mindspore_python, PROGRAMS, "uses_pool")[0] == [on_pool]
