@@ -30,7 +30,7 @@ TURNS, LAUNCHES = 7, 20
 def seconds_of(gpu, description, folder):
     """Of each backend's kernel and of the copy, which take turns."""
     graph, half = description.graph, work_of(description.graph).bytes // 2
-    tensors = [*map(np.ascontiguousarray, sample_inputs(graph))]
+    tensors = [*map(np.ascontiguousarray, sample_inputs(graph, stray=False))]
     tensors += [np.zeros(output.declared.nbytes, np.uint8) for output in graph.outputs]
     with contextlib.ExitStack() as held:
         addresses, works = held.enter_context(gpu.copies(tensors)), []

@@ -91,7 +91,7 @@ class Step:
             return [_RESHAPINGS[name](call, first)]
         if name not in RULES:
             raise InvalidOpError("is an unknown op, so its shapes cannot change")
-        produced = RULES[name](call)
+        produced = RULES[name].expand(call)
         return [tensor.shape for tensor in ([produced] if isinstance(produced, Tensor) else produced)]
 
     def _laid_out(self, dtype: str, logical: Shape) -> Placed:

@@ -14,7 +14,7 @@ import kbuild.compiler
 import kbuild.description
 from kbuild.backends.base import CompileError, Job, OptionError, Product
 from kbuild.compiler.cpu import target
-from kbuild.compiler.cuda.target import CAPABILITIES, UnfitError
+from kbuild.compiler.cuda.target import UnfitError, target_for
 from kbuild.compiler.llvm.target import Target
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from kbuild.compiler.summary import StageSummary
 
 _OPTIONS = ("compute_capability", "cpu", "fast_math", "schedules")
+_NO_CAPABILITY = 'is not a compute capability of 6.0 or later, such as "8.0"'
 _ARCH_NAMES = {"arm64": "aarch64", "amd64": "x86_64", "x86-64": "x86_64"}
 
 
@@ -38,8 +39,8 @@ class NativeBackend:
         if not isinstance(self._fast_math, bool):
             raise OptionError("fast_math must be true or false")
         self._capability = str(options.get("compute_capability", ""))
-        if self._capability and self._capability not in CAPABILITIES:
-            raise OptionError(f"compute_capability = {self._capability[:40]!r} is not one of {', '.join(CAPABILITIES)}")
+        if self._capability and not target_for(self._capability):
+            raise OptionError(f"compute_capability = {self._capability[:40]!r} {_NO_CAPABILITY}")
         self._last_source: tuple[Job, Source] | None = None
         self._cpu = options.get("cpu", "host")
         self._asker: tuple[str, Target] | None = None
@@ -135,7 +136,9 @@ class NativeBackend:
         return str(stated or job.description.document.get("compute_capability") or self._capability)
 
     def _gpu_for(self, job: Job) -> Target:
-        return CAPABILITIES[self._capability_for(job)]._replace(fast_math=self._fast_math)
+        gpu = target_for(self._capability_for(job))
+        assert gpu
+        return gpu._replace(fast_math=self._fast_math)
 
     def _gpu_refusal(self, job: Job) -> str | None:
         if not (capability := self._capability_for(job)):
@@ -143,8 +146,8 @@ class NativeBackend:
                 'it needs the GPU\'s compute capability, such as "8.0": set target_info.compute_capability in the '
                 "description, or backends.native.compute_capability"
             )
-        if capability not in CAPABILITIES:
-            return f"target_info.compute_capability: {capability[:40]!r} is not one of {', '.join(CAPABILITIES)}"
+        if not target_for(capability):
+            return f"target_info.compute_capability: {capability[:40]!r} {_NO_CAPABILITY}"
         try:
             self._gpu_source(job)
         except UnfitError as error:

@@ -5,28 +5,34 @@ import sys
 from pathlib import Path
 
 from kbuild.cli.bench import show_time
-from kbuild.commands.profile import FORMAT_VERSION, Profile, read_profiles
+from kbuild.cli.tables import printable
+from kbuild.commands.profile import FORMAT_VERSION, Steps, read_profiles
 from kbuild.engine.trace import Trace
+from kbuild.store.outputs import OutputFile
 
-_MOST_ROWS, _MOST_STAGES, _NAME_WIDTH = 12, 8, 72
+_MOST_GRAPHS, _MOST_ROWS, _MOST_STAGES, _NAME_WIDTH = 4, 12, 8, 72
 _LARGE_SHARE = 0.2  # of a step; such a kernel is shown with its slowest stages
 
 
-def report(folder: str, trace: Trace, json_path: str | None, trace_path: str | None) -> None:
+def report(folder: str, trace: Trace, json_file: OutputFile | None, trace_file: OutputFile | None) -> None:
     """Raises `OSError`."""
     profiles = read_profiles(Path(folder), trace)
     for profile in profiles:
-        print(_table(profile), file=sys.stderr)
+        for name, steps in profile.graphs[:_MOST_GRAPHS]:
+            print(_table(f"{printable(name)} in process {profile.process}", steps), file=sys.stderr)
+        if rest := profile.graphs[_MOST_GRAPHS:]:
+            share = sum(steps.seconds for _, steps in rest) / profile.total.seconds
+            print(f"kbuild: {len(rest)} more graphs took {share:.1%} of the time; see --profile-json", file=sys.stderr)
     if not profiles:
         print("kbuild: there is no profile: no graph was run, or the program did not end normally", file=sys.stderr)
-    if json_path:
+    if json_file:
         document = {"version": FORMAT_VERSION, "processes": [profile.as_json() for profile in profiles]}
-        Path(json_path).write_text(json.dumps(document) + "\n")
-    if trace_path:
-        trace.write(trace_path)
+        Path(json_file.free_path()).write_text(json.dumps(document) + "\n")
+    if trace_file:
+        trace.write(trace_file.free_path())
 
 
-def _table(profile: Profile) -> str:
+def _table(subject: str, profile: Steps) -> str:
     steps = max(1, profile.steps)
 
     def row(name: str, calls: int | None, seconds: float, distance: str = "") -> str:
@@ -37,7 +43,7 @@ def _table(profile: Profile) -> str:
         return f"{name:<{_NAME_WIDTH}} {each:>6} {show_time(seconds / steps):>10} {share:>7} {distance:>8}".rstrip()
 
     lines = [
-        f"kbuild: profile of process {profile.process}: {profile.steps} steps of {show_time(profile.seconds / steps)}",
+        f"kbuild: profile of {subject}: {profile.steps} steps of {show_time(profile.seconds / steps)}",
         f"{'in one step':<{_NAME_WIDTH}} {'calls':>6} {'time':>10} {'share':>7} {'x floor':>8}",
         row("kbuild's kernels", sum(x.calls for x in profile.kernels), sum(x.seconds for x in profile.kernels)),
     ]

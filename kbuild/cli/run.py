@@ -19,7 +19,7 @@ from kbuild.framework.recording import Recording
 from kbuild.framework.session import HOOK_FOLDER, OWN_COMMAND, Session, runtime_library
 from kbuild.framework.tally import Tally
 from kbuild.settings import Settings
-from kbuild.store.outputs import check_replaceable
+from kbuild.store.outputs import OutputFile
 
 _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 _FROM_KERNEL = 0x80  # a signal's si_code
@@ -35,7 +35,9 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--profile", action="store_true", help="end with where the time of a step went")
     parser.add_argument("--profile-json", metavar="FILE", help="profile, and write the figures to this file")
     parser.add_argument("--profile-trace", metavar="FILE", help="profile, and write a trace that Perfetto opens")
-    parser.add_argument("--check", action="store_true", help="compare each kernel's first calls with the reference")
+    parser.add_argument(
+        "--check", action="store_true", help="compare the first steps with unfused ones, and find a NaN"
+    )
     parser.add_argument("--check-calls", type=int, metavar="N", help=f"check so many (default: {_CHECKED_CALLS})")
     parser.add_argument("--attach", action="store_true", help="run nothing; print Python code that attaches kbuild")
     parser.add_argument("--attached", action="store_true", help=SUPPRESS)  # the session of a process that attached
@@ -84,7 +86,7 @@ def _run_session(
 ) -> int:
     trace = Trace(keep_events=bool(arguments.profile_trace))
     try:
-        settings = settings_from(arguments)
+        settings, profile_files = settings_from(arguments), _profile_files(arguments)
         session = _start_session(arguments, settings, profile_folder, recording)
     except SettingsError as error:
         if arguments.attached:
@@ -103,12 +105,12 @@ def _run_session(
         from kbuild.cli.profile import report
 
         try:
-            report(profile_folder, trace, arguments.profile_json, arguments.profile_trace)
+            report(profile_folder, trace, *profile_files)
         except OSError as error:
             log.error(f"the profile could not be written: {error}")
             code = code or 1
     if recording:
-        from kbuild.cli.replay import report_check
+        from kbuild.cli.check_report import report_check
 
         is_right = report_check(recording, settings, setting_words(arguments))
         code = code or int(not is_right)
@@ -118,13 +120,19 @@ def _run_session(
     return code
 
 
+def _profile_files(arguments: Namespace) -> list[OutputFile | None]:
+    """Raises `SettingsError`."""
+    figures, trace = arguments.profile_json, arguments.profile_trace
+    if figures and trace and os.path.realpath(figures) == os.path.realpath(trace):
+        raise SettingsError(f"--profile-json and --profile-trace both name {trace}; each needs a file of its own")
+    return [OutputFile(path, kind) if path else None for path, kind in ((figures, "a profile"), (trace, "a trace"))]
+
+
 def _start_session(
     arguments: Namespace, settings: Settings, profile_folder: str | None, recording: Recording | None
 ) -> Session:
     from kbuild.engine.engine import Engine
 
-    check_replaceable(arguments.profile_json, "a profile")
-    check_replaceable(arguments.profile_trace, "a trace")
     with Engine(settings) as engine:  # a mistake in the settings shows now, not in the middle of the program
         if "native" in settings.backends and (lack := getattr(engine.registry["native"], "host_lacks", str)()):
             raise SettingsError(f"this host cannot run the kernels: {lack}")
@@ -159,6 +167,9 @@ def _run_program(command: list[str], variables: dict[str, str]) -> int:
         typed = received.si_code == _FROM_KERNEL and received.si_signo in (signal.SIGINT, signal.SIGQUIT)
         if received.si_signo != signal.SIGCHLD and not typed:
             program.send_signal(received.si_signo)
+    if code < 0:
+        name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+        print(f"kbuild: the program was ended by {name} ({signal.strsignal(-code)})", file=sys.stderr)
     return code if code >= 0 else 128 - code
 
 

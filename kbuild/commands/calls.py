@@ -11,7 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kbuild.description import Description, DescriptionError, parse
+from kbuild.description import Description, DescriptionError, Tensor, parse
+from kbuild.description.dtypes import BFLOAT16
+from kbuild.description.graph import same_layout
 from kbuild.engine.engine import Engine
 from kbuild.engine.request import Request, Text
 from kbuild.errors import KbuildError
@@ -31,7 +33,7 @@ class Call(NamedTuple):
 
 
 class Fault(NamedTuple):
-    kind: str  # "differs" from the reference, or "NaN" if the reference makes one too
+    kind: str  # "differs" from the reference; or, if that makes a NaN too, "NaN" or "NaN from infinity"
     text: str  # completes "The kernel ..."
 
 
@@ -69,10 +71,12 @@ def _judge_kept() -> Fault | None:
         return Fault("differs", str(error))
     if fault := next((x.fault for x in findings_of(graph, inputs, results, tolerance_of(facts)) if x.fault), None):
         return Fault("differs", f"differs from the reference: {fault}")
-    for name, _, x in named(graph, results) if all(np.isfinite(x).all() for x in inputs) else ():
+    is_finite = all(np.isfinite(x).all() for x in inputs)
+    kind, origin = ("NaN", "finite inputs") if is_finite else ("NaN from infinity", "inputs with an infinity")
+    for name, _, x in () if any(np.isnan(x).any() for x in inputs) else named(graph, results):
         if (is_nan := np.isnan(x)).any():
             first = list(map(int, np.unravel_index(is_nan.argmax(), x.shape)))
-            return Fault("NaN", f"makes a NaN at {first} of {name} from finite inputs, as its ops do in the reference")
+            return Fault(kind, f"makes a NaN at {first} of {name} from {origin}, as its ops do in the reference")
     return None
 
 
@@ -103,9 +107,20 @@ def load(folder: Path) -> Call:
         if description.graph is None or description.dynamic:
             raise ValueError("its description has no reference")
         with np.load(folder / _INPUTS) as stored:
+            if sorted(stored) != sorted(names := [f"arr_{n}" for n in range(len(description.graph.inputs))]):
+                raise ValueError(f"{_INPUTS} must hold just {', '.join(names) or 'nothing'}")
             return Call(
-                description,
-                as_inputs(description, [stored[f"arr_{n}"].ravel().view(np.uint8) for n in range(len(stored))]),
+                description, [_as_declared(stored[name], name, x) for name, x in zip(names, description.graph.inputs)]
             )
     except (OSError, ValueError, LookupError, TypeError, EOFError, DescriptionError, zipfile.BadZipFile) as error:
         raise KbuildError(f"{folder} is not a call that `kbuild run --check` saved: {error}") from None
+
+
+def _as_declared(stored: Array, name: str, tensor: Tensor) -> Array:
+    """Raises `ValueError`. NumPy saves bfloat16 as plain bytes."""
+    wanted = numpy_type(tensor.dtype)
+    is_its_type = stored.dtype == wanted or (tensor.dtype == BFLOAT16 and stored.dtype == np.dtype("V2"))
+    if not is_its_type or not same_layout(stored.shape, tensor.shape):
+        found = f"{stored.dtype} {list(stored.shape)}"
+        raise ValueError(f"{name} in {_INPUTS} is {found}, but the kernel takes {tensor.dtype} {list(tensor.shape)}")
+    return stored.ravel().view(wanted).reshape(tensor.shape)

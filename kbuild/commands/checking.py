@@ -8,6 +8,7 @@ import numpy as np
 
 from kbuild.commands.calls import Call, Fault, as_inputs, built, fault_of
 from kbuild.commands.shrinking import shrink
+from kbuild.commands.source_lines import SourceLine, source_lines
 from kbuild.description import parse
 from kbuild.engine.engine import Engine
 from kbuild.errors import KbuildError
@@ -21,6 +22,7 @@ class Culprit(NamedTuple):
     number: int  # of the call, among its kernel's
     fault: Fault
     shrunk: Call
+    lines: list[SourceLine]  # of the model, for the ops that are left in `shrunk`
 
 
 class Checked(NamedTuple):
@@ -32,22 +34,24 @@ class Checked(NamedTuple):
 
 def check_recording(recording: Recording, settings: Settings) -> Checked:
     names = [path.stem for path in Path(recording.kernels).glob("*.info")]
-    paths = (Path(path) for name in names for path in recording.call_paths(name))
-    saved = sorted((_start_of(path), path) for path in paths if path.is_file() and path.stat().st_size >= HEADER.size)
+    paths = (Path(path) for name in names for path in (*recording.call_paths(name), recording.nan_path(name)))
+    saved = sorted((_header_of(path), path) for path in paths if path.is_file() and path.stat().st_size >= HEADER.size)
     checked: list[str] = []
     culprit = None
-    for _, path in saved:
+    for (*_, number), path in saved:
         stem = f"{recording.kernels}/{path.parent.name}"
         if not (call := _read_call(path, stem)):
             continue
         checked.append(stem)
         if fault := fault_of(call, {suffix: Path(stem + suffix).read_bytes() for suffix in (".json", ".so")}):
-            culprit = Culprit(call, int(path.name), fault, _shrunk(call, fault, settings))
+            shrunk = _shrunk(call, fault, settings)
+            lines = source_lines(Path(recording.folder), call.description, shrunk.description.document["op_desc"])
+            culprit = Culprit(call, number, fault, shrunk, lines)
             break
     return Checked(len(checked), len(set(checked)), len(names) - len(set(checked)), culprit)
 
 
-def _start_of(path: Path) -> tuple[int, int]:
+def _header_of(path: Path) -> tuple[int, ...]:
     with open(path, "rb") as file:
         return HEADER.unpack(file.read(HEADER.size))
 

@@ -17,7 +17,6 @@ from kbuild.errors import KbuildError
 from kbuild.framework import origin
 from kbuild.settings import Settings
 from kbuild.store.folder import Folder, has_manifest
-from kbuild.store.manifest import story_of
 
 
 class Explanation(NamedTuple):
@@ -43,7 +42,7 @@ def explain(path: str, output: str | None, settings: Settings, dims: Mapping[str
     recipe = manifest.recipes.get(record.recipe, {}) if record else {}
     dims = dims or json.loads(recipe.get("dims") or "{}")
     request = Request([text], output, json.loads(recipe.get("attrs", "{}")), dims)
-    story = story_of(record)
+    story = manifest.story_of(record)
     candidates: Sequence[Candidate] = ()
     with contextlib.suppress(TypeError):  # a damaged record only costs a trial build
         candidates = [Candidate(*fields) for fields in story.candidates]

@@ -4,11 +4,14 @@ import json
 import shutil
 from pathlib import Path
 
+from kbuild import log
 from kbuild.compiler.cpu import target
 from kbuild.errors import KbuildError
 from kbuild.framework import KERNEL_FOLDER, origin
 from kbuild.framework.hook import kbuild_frozen, kbuild_link
 from kbuild.framework.session import HOOK_FOLDER, runtime_library
+from kbuild.framework.unfused import refused_ops
+from kbuild.release import VERSION
 from kbuild.store.folder import OWN_FOLDER, Folder
 
 
@@ -28,8 +31,17 @@ def freeze(path: str) -> Path:
             cpus.add(named)
     # As /proc/cpuinfo spells them. Every Arm CPU has NEON.
     needs = {name.replace(".", "_") for cpu in cpus for name in (cpu.arch, *cpu.features) if name != "neon"}
-    facts = {"chooses": asker.has_whole_clusters, "cpu": ", ".join(sorted(x.cpu for x in cpus)), "needs": sorted(needs)}
+    facts: dict[str, object] = {
+        "chooses": asker.has_whole_clusters,
+        "cpu": ", ".join(sorted(x.cpu for x in cpus)),
+        "needs": sorted(needs),
+    }
+    unbuilt = (info for info in Path(path).glob("*.info") if not info.with_suffix(".json").exists())
+    facts["refused"] = {info.stem: ops for info in unbuilt if (ops := refused_ops(info.read_bytes()))}
+    if any(folder.manifest.story_of(record).release != VERSION for record in folder.manifest.records.values()):
+        log.warning("another release filled this folder, and may have fused other ops; run the program again first")
     hook = Path(path, OWN_FOLDER, "hook")
+    shutil.rmtree(hook, ignore_errors=True)
     shutil.copytree(HOOK_FOLDER, hook, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
     (hook / kbuild_frozen.RUNTIME).write_bytes(runtime_library())
     (hook / Path(kbuild_link.FROZEN).name).write_text(json.dumps({"version": kbuild_frozen.VERSION, **facts}))

@@ -14,7 +14,7 @@ from kbuild.store import files
 from kbuild.store.cache import Cache
 from kbuild.store.entry import Entry, Label, target_of
 from kbuild.store.folder import Folder
-from kbuild.store.manifest import Record, read_source, story_of
+from kbuild.store.manifest import Record, read_source
 
 
 class Row(NamedTuple):
@@ -31,20 +31,7 @@ class Row(NamedTuple):
 
 def of_entries(found: Iterable[Entry]) -> list[Row]:
     """Refusals and timings are left out."""
-    rows = []
-    for entry in found:
-        if entry.label and not entry.refusal:
-            rows.append(Row(*entry.label[:4], entry.verified))
-        elif name := _name_in(entry):  # the first release labelled nothing
-            target = target_of(entry.files)
-            rows.append(Row(name, "native" if target else "", target, "", entry.verified))
-    return sorted(rows)
-
-
-def _name_in(entry: Entry) -> str:
-    with contextlib.suppress(ValueError, LookupError, TypeError):
-        return str(json.loads(entry.files[".json"])["kernelName"]).rpartition("_kernel")[0]
-    return ""
+    return sorted(Row(*entry.label[:4], entry.verified) for entry in found if entry.label and not entry.refusal)
 
 
 def entries_of(cache: Cache) -> Iterator[Entry]:
@@ -60,7 +47,11 @@ def of_folder(path: str) -> list[Row]:
         with contextlib.suppress(FileNotFoundError):
             facts = {".json": files.read(f"{path}/{name}.json")}
             source = os.path.join(path, read_source(record.source) or f"{name}.info")
-            known = (_target(folder, record, facts), story_of(record).release, record.state == "verified")
+            known = (
+                _target(folder, record, facts),
+                folder.manifest.story_of(record).release,
+                record.state == "verified",
+            )
             rows[name] = Row(name, record.backend, *known, *_described(source))
     return [rows[name] for name in sorted(rows)]
 
@@ -89,11 +80,12 @@ class FolderEntries:
         if not records:
             raise KbuildError(f"{path} has no kernel that kbuild built")
         for name, record in sorted(records.items()):
-            keys = [key for key in story_of(record).keys if entries.KEY.fullmatch(str(key))]
+            keys = [key for key in self._folder.manifest.story_of(record).keys if entries.KEY.fullmatch(str(key))]
             is_known = keys and record.state != "retry" and record.recipe in self._folder.manifest.recipes
             if not is_known or not self._folder.intact_stamp(record):
-                cause = "was changed, or is from an earlier release"
-                raise KbuildError(f"{name} {cause}; run `kbuild rebuild --force` on {path} first")
+                raise KbuildError(
+                    f"{name} was changed, or its build was cut short; run `kbuild rebuild --force` on {path} first"
+                )
             self._winners[keys[0]] = record
             self.keys += keys
 
@@ -106,5 +98,5 @@ class FolderEntries:
         process, identity = "cpu" if recipe["retarget"] else recipe["written_for"], recipe["identities"][record.backend]
         parts = named_parts(record.backend, identity, process, recipe["attrs"], record.digest)
         target = _target(self._folder, record, contents)
-        label = Label(record.name, record.backend, target, story_of(record).release, parts)
+        label = Label(record.name, record.backend, target, self._folder.manifest.story_of(record).release, parts)
         return entries.encode(key, Entry(contents, {}, verified=record.state == "verified", label=label))

@@ -50,11 +50,9 @@ class Op(NamedTuple):
     share: float
 
 
-class Profile(NamedTuple):
-    """Of one process. A step is one run of a compiled graph; a graph's first run counts only if it is the only one."""
+class Steps(NamedTuple):
+    """Some runs of compiled graphs. A graph's first run counts only if no graph ran twice."""
 
-    process: int
-    threads: int
     steps: int
     seconds: float  # of all the steps
     kernels: list[Kernel]
@@ -64,6 +62,17 @@ class Profile(NamedTuple):
     def as_json(self) -> dict[str, Any]:
         kernels = [x._asdict() | {"stages": [stage._asdict() for stage in x.stages]} for x in self.kernels]
         return self._asdict() | {"kernels": kernels, "ops": [op._asdict() for op in self.ops]}
+
+
+class Profile(NamedTuple):
+    process: int
+    threads: int
+    total: Steps
+    graphs: list[tuple[str, Steps]]  # each with its name, and the one that took longest first
+
+    def as_json(self) -> dict[str, Any]:
+        graphs = [{"name": name, **steps.as_json()} for name, steps in self.graphs]
+        return {"process": self.process, "threads": self.threads, **self.total.as_json(), "graphs": graphs}
 
 
 def read_profiles(folder: Path, trace: Trace) -> list[Profile]:
@@ -76,21 +85,26 @@ def _profile(folder: Path, trace: Trace) -> Profile:
     runs = [Span(graph, start / 1e9, (stop - start) / 1e9) for graph, start, stop in record["runs"]]
     calls = sorted(_kernel_calls(folder, record["libraries"]), key=lambda span: span.start)
     ops = [op for op in _ops(folder, record["wall_clock"]) if not _is_around_kernel(op, calls)]
+    ops.sort(key=lambda span: span.start)
     labels = {path: _stage_labels(path) for path in {call.name for call in calls}}
     _add_to_trace(trace, f"process {folder.name}", record["wall_clock"] / 1e9, runs, calls, ops, labels)
 
-    steps = _without_first_runs(runs)
-    calls, ops, total = _within(calls, steps), _within(ops, steps), sum(step.seconds for step in steps)
-    by_kernel, by_op = _by_name(calls), _by_name(ops)
-    floors = _floors(list(by_kernel), record["threads"])
-    kernels = [
-        Kernel(Path(path).stem, len(spans), seconds, seconds / total, floors.get(path), _stages(spans, labels[path]))
-        for path, spans in by_kernel.items()
-        for seconds in [_seconds(spans)]
-    ]
-    others = [Op(name, len(spans), _seconds(spans), _seconds(spans) / total) for name, spans in by_op.items()]
-    between = max(0.0, total - _covered([*calls, *ops]))
-    return Profile(int(folder.name), record["threads"], len(steps), total, kernels, others, between)
+    steps, floors = _without_first_runs(runs), _floors(list(labels), record["threads"])
+
+    def summed(some: list[Span]) -> Steps:
+        own_calls, own_ops, total = _within(calls, some), _within(ops, some), _seconds(some)
+        kernels = [
+            Kernel(
+                Path(path).stem, len(spans), seconds, seconds / total, floors.get(path), _stages(spans, labels[path])
+            )
+            for path, spans in _by_name(own_calls).items()
+            for seconds in [_seconds(spans)]
+        ]
+        others = [Op(name, len(x), _seconds(x), _seconds(x) / total) for name, x in _by_name(own_ops).items()]
+        return Steps(len(some), total, kernels, others, max(0.0, total - _covered([*own_calls, *own_ops])))
+
+    graphs = [(record["names"].get(phase, phase), summed(some)) for phase, some in _by_name(steps).items()]
+    return Profile(int(folder.name), record["threads"], summed(steps), graphs)
 
 
 def _kernel_calls(folder: Path, libraries: dict[str, str]) -> Iterator[Span]:
@@ -139,11 +153,12 @@ def _without_first_runs(runs: list[Span]) -> list[Span]:
 
 
 def _within(spans: list[Span], steps: list[Span]) -> list[Span]:
-    def is_inside(span: Span) -> bool:
-        position = bisect.bisect_right(steps, span.start, key=lambda step: step.start) - 1
-        return position >= 0 and span.start <= steps[position].start + steps[position].seconds
+    """`spans` are in the order of their starts."""
 
-    return list(filter(is_inside, spans))
+    def first_after(time: float) -> int:
+        return bisect.bisect_left(spans, time, key=lambda span: span.start)
+
+    return [span for step in steps for span in spans[first_after(step.start) : first_after(step.start + step.seconds)]]
 
 
 def _seconds(spans: list[Span]) -> float:

@@ -22,6 +22,7 @@ def describe_graph(graph: Graph) -> str:
         lines.append(f"{declared} = {op.name}({operands})  # op_desc[{op.origin}]")
     lines += [f"output {n} = {shown(output.source)}" for n, output in enumerate(graph.outputs) if output.source]
     lines += [f"input {position} = {shown(tensor)}" for position, tensor in graph.writes.items()]
+    lines += [f"status = {shown(graph.status)}"] if graph.status else []
     return "\n".join(lines) + "\n"
 
 

@@ -19,6 +19,7 @@ from kbuild.compiler.passes.staging import Staging, plan_stages
 from kbuild.description import Description, Graph
 from kbuild.description.signature import signature_of
 from kbuild.description.usual_sizes import cases_of
+from kbuild.release import KERNEL_FORMAT
 
 Dump = Callable[[str, bytes], None]
 
@@ -33,7 +34,7 @@ def compile_graph(
     if dump:
         _dump(dump, [(graph, levels)], ir, target)
     labels = [label_of(step.stages) for step in program.steps]
-    image = static_image(name, ir, program, target)
+    image = static_image(name, graph, ir, program, target)
     # MindSpore's loader would act on a key named "workspace".
     workspace = {"shared": program.shared_bytes, "perThread": program.private_bytes}
     facts = {"blockDim": program.block_dim, "schedules": program.schedules, "stages": labels}
@@ -41,7 +42,7 @@ def compile_graph(
 
 
 def stages_of(graph: Graph, target: Target) -> Staging:
-    return plan_stages(lower(rewrite(graph, target.fast_math)), cost_model(target))
+    return plan_stages(lower(rewrite(graph.with_status_output(), target.fast_math)), cost_model(target))
 
 
 def compile_for_any_sizes(
@@ -79,6 +80,7 @@ def _files(name: str, graph: Graph, image: elf.Image, target: Target, **facts: o
         "kernelName": f"{name}_kernel",  # the framework cuts this ending off to find the library
         "sha256": hashlib.sha256(shared).hexdigest(),
         "objSha256": hashlib.sha256(relocatable).hexdigest(),
+        "kbuildFormat": KERNEL_FORMAT,
         **facts,
         "signature": signature_of(graph),
         "numerics": "fast" if target.fast_math else "exact",

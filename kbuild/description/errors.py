@@ -6,13 +6,14 @@ _LONGEST_CAUSE = 400
 class DescriptionError(Exception):
     """A description that no backend can build. `place` is such as `op_desc[3].input_desc[0]`, or empty."""
 
-    def __init__(self, place: str, cause: str, kernel: str | None = None) -> None:
+    def __init__(self, place: str, cause: str, kernel: str | None = None, op: str = "") -> None:
         if len(cause) > _LONGEST_CAUSE:  # it quotes a name or a list, which can be of any length
             cause = f"{cause[: _LONGEST_CAUSE // 2]}...{cause[-_LONGEST_CAUSE // 2 :]}"
         super().__init__(f"{place}: {cause}" if place else cause)
         self.place = place
         self.cause = cause
         self.kernel = kernel  # the kernel's name, if it was read and is usable
+        self.op = op  # the name of the op that contradicts itself, if that is the cause
 
 
 class MalformedError(Exception):

@@ -21,6 +21,8 @@ Every op in it is a primitive: pure, with one output, and with operands already 
 Complex types reach only `Complex`, `CReal`, `CImag` and the ops that move data. Reductions, scans, `ScatterAdd`
 and `MatMul` never see a 16-bit float: they compute in float32, and a `Cast` follows.
 
+No primitive fails. A rule that must refuse an index works that out with other primitives, into the graph's `status`.
+
 An extent may be a product of unknown sizes, and the value of an int64 constant may be any size.
 """
 
@@ -42,7 +44,7 @@ TRANSCENDENTAL = frozenset({
     "Sinh", "Cosh", "Asinh", "Acosh", "Atanh",
 })  # fmt: skip
 ROUNDING = frozenset({"Floor", "Ceil", "Trunc", "Round"})
-FLOAT_TESTS = frozenset({"IsNan", "IsInf", "IsFinite"})
+FLOAT_TESTS = frozenset({"IsNan", "IsInf", "IsFinite", "IsMinusZero"})
 # On floats and integers. `Div` truncates integers. `FloorMod` sees only integers, and `FloorDiv` no 16-bit float.
 ARITHMETIC = frozenset({
     "Add", "Sub", "Mul", "Div", "FloorDiv", "Mod", "FloorMod", "Pow", "Maximum", "Minimum", "Abs", "Neg", "Sign",
@@ -94,6 +96,11 @@ class Output(NamedTuple):
     source: Tensor | None  # of the same size and type; None for a result that nothing reads, such as most of `Assign`'s
 
 
+class Check(NamedTuple):
+    is_wrong: Tensor  # of booleans: the call fails if any is true
+    cause: str
+
+
 class Graph(NamedTuple):
     inputs: tuple[Tensor, ...]
     ops: tuple[Op, ...]  # each after the ops that it reads
@@ -104,6 +111,26 @@ class Graph(NamedTuple):
     # The positions of the inputs that MindSpore has cleared for an atomic sum or a flag. No other input shares one.
     accumulators: frozenset[int] = frozenset()
     conditions: tuple[Condition, ...] = ()  # what the ops need of the unknown extents, the outputs' included
+
+    # An int32 of shape [1]: 0, or the number, from 1, of the first of `checks` that this call has failed. None if
+    # there are none. A call that fails leaves its inputs as they were, and its outputs mean nothing.
+    status: Tensor | None = None
+    checks: tuple[Check, ...] = ()
+
+    def with_status_output(self) -> "Graph":
+        """The status as one more output, which is how the compiler and the reference come to work it out."""
+        if not self.status:
+            return self
+        return self._replace(outputs=(*self.outputs, Output(self.status, self.status)), status=None)
+
+    def with_check_outputs(self) -> "Graph":
+        """For a GPU. There the first thread to fail a check ends the program, so no input need stay as it was."""
+        if not self.status:
+            return self
+        guards = {op.output.id: op for op in self.ops if op.name == "Select"}
+        writes = {position: guards[x.id].inputs[2] if x.id in guards else x for position, x in self.writes.items()}
+        outputs = (*self.outputs, *(Output(check.is_wrong, check.is_wrong) for check in self.checks))
+        return self._replace(outputs=outputs, writes=writes, status=None)
 
     def without_echoes(self) -> "Graph":
         """AKG never fills an `Assign`'s result, and on the GPU it is the same memory as the assigned input."""

@@ -14,6 +14,7 @@ MAX_BYTES = 128 << 20
 MAX_NESTING = 64
 MAX_OPS = 100_000
 MAX_NAME_BYTES = 250  # with ".json", the 255 bytes of a file's name
+DYNAMIC_ATTRIBUTES = ("input_is_dynamic_shape", "output_is_dynamic_shape")
 TOO_LARGE_FOR_MEMORY = "does not fit in the memory that this process may use"
 
 
@@ -25,10 +26,17 @@ class Description(NamedTuple):
     dynamic: bool  # some dimension or rank is unknown
     graph: Graph | None  # None if some op has no form in primitives
     unsupported: str  # then the op's place and the cause
+    refused_ops: tuple[str, ...] = ()  # and the names of all such ops
 
     @property
     def target_info(self) -> dict[str, Any]:
         return self.document.get("target_info") or {}
+
+    @property
+    def is_called_with_sizes(self) -> bool:
+        """MindSpore also makes its dynamic call where it has worked out every unknown size itself."""
+        attributes = (attribute for op in self.document["op_desc"] for attribute in op.get("attr") or ())
+        return self.dynamic or any(x["name"] in DYNAMIC_ATTRIBUTES and x.get("value") for x in attributes)
 
     @property
     def layer(self) -> str:
@@ -75,7 +83,8 @@ def _describe(name: str, document: dict[str, Any]) -> Description:
     translation = Translation(read_inputs(document), ops, read_outputs(document), target or {}, version, process)
     graph = translation.run()
     digest = canonical.digest(document)
-    return Description(name, process, document, digest, translation.dynamic, graph, translation.unsupported)
+    refused = tuple(dict.fromkeys(translation.refused_ops))
+    return Description(name, process, document, digest, translation.dynamic, graph, translation.unsupported, refused)
 
 
 def _load(data: bytes) -> Any:

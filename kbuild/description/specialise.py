@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 from kbuild.description.errors import DescriptionError
 from kbuild.description.graph import UNKNOWN
 from kbuild.description.json_reader import read_inputs, read_op, read_outputs
-from kbuild.description.parse import Description
+from kbuild.description.parse import DYNAMIC_ATTRIBUTES, Description
 from kbuild.description.sizes import is_known
 from kbuild.description.translate import Translation
-
-_DYNAMIC_ATTRIBUTES = ("input_is_dynamic_shape", "output_is_dynamic_shape")
 
 
 class Dimension(NamedTuple):
@@ -60,7 +58,7 @@ def specialise(description: Description, values: Mapping[str, int]) -> bytes:
             tensor["shape"] = list(known.shape)
     document.pop("symbol_calc_expr", None)
     for op in document["op_desc"]:
-        op["attr"] = [attr for attr in op.get("attr") or () if attr["name"] not in _DYNAMIC_ATTRIBUTES] or None
+        op["attr"] = [attr for attr in op.get("attr") or () if attr["name"] not in DYNAMIC_ATTRIBUTES] or None
     return json.dumps(document).encode()
 
 

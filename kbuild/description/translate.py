@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kbuild.description.builder import Builder
+from kbuild.description.dtypes import INT32
 from kbuild.description.errors import DescriptionError, InvalidOpError, UnsupportedOpError
-from kbuild.description.graph import UNKNOWN, Graph, Output, Shape, Tensor, as_written, same_layout
+from kbuild.description.graph import UNKNOWN, Check, Graph, Output, Shape, Tensor, as_written, same_layout
 from kbuild.description.json_reader import WrittenOp, WrittenTensor, constant_elements, dtype_of
 from kbuild.description.order import in_dependency_order
 from kbuild.description.rules import RULES, Call
@@ -56,7 +57,9 @@ class Translation:
         self._inputs, self._ops, self._outputs = inputs, ops, outputs
         self.target_info, self.version, self.process = target_info, version, process
         self.builder = Builder()
-        self.unsupported = ""
+        self.unsupported = ""  # the first cause
+        self.refused_ops: list[str] = []
+        self.checks: list[Check] = []
         every = (*inputs, *(tensor for op in ops for tensor in (*op.inputs, *op.outputs) if tensor.value is None))
         self._least_extent = min((min(tensor.shape) for tensor in every), default=0)
         self.dynamic = self._least_extent < 0
@@ -71,6 +74,7 @@ class Translation:
         self.atomic_sums: set[str] = set()
         self.sticky_flags: set[str] = set()  # the results of `ElemAny`: several kernels set one flag, none clears it
         self._accumulators: set[int] = set()
+        self.subtrahends = {op.inputs[1].name for op in ops if op.name == "Sub" and len(op.inputs) == 2}
 
     def run(self, shapes: Sequence[Shape] = ()) -> Graph | None:
         """`shapes` stand for those of the inputs."""
@@ -89,9 +93,24 @@ class Translation:
             self._translate(op)
         outputs = tuple(self._output(written, position) for position, written in enumerate(self._outputs))
         echoes = frozenset(n for n, written in enumerate(self._outputs) if written.name in self.echoes)
-        ops, conditions = tuple(self.builder.ops), tuple(self.builder.conditions)
-        graph = Graph(tuple(inputs), ops, outputs, self._writes, echoes, frozenset(self._accumulators), conditions)
-        return None if self.unsupported else graph
+        b, status, writes = self.builder, self._status(), self._writes
+        if status:
+            has_failed = b.apply("NotEqual", status, 0)
+            writes = {
+                position: b.select(has_failed, b.reshape(inputs[position], x.shape), x)
+                for position, x in writes.items()
+            }
+        graph = Graph(
+            tuple(inputs), tuple(b.ops), outputs, writes, echoes, frozenset(self._accumulators), tuple(b.conditions)
+        )
+        return None if self.unsupported else graph._replace(status=status, checks=tuple(self.checks))
+
+    def _status(self) -> Tensor | None:
+        b, status = self.builder, None
+        for number, (is_wrong, _) in reversed(list(enumerate(self.checks, 1))):
+            has_failed = b.reshape(b.reduce("ReduceMax", is_wrong, range(len(is_wrong.shape))), (1,))
+            status = b.select(has_failed, b.constant([number], INT32), status or 0)
+        return status
 
     def _translate(self, op: WrittenOp) -> None:
         place = f"op_desc[{op.position}]"
@@ -99,7 +118,9 @@ class Translation:
         try:
             if op.name not in RULES:
                 raise UnsupportedOpError("is an unknown op")
-            produced = RULES[op.name](Call(op, self))
+            expand, attributes = RULES[op.name]
+            attributes.check(op.attrs)
+            produced = expand(Call(op, self, attributes))
             results = [produced] if isinstance(produced, Tensor) else produced
             if len(results) != len(op.outputs):
                 raise InvalidOpError(f"has {len(results)} outputs, but {len(op.outputs)} are declared")
@@ -109,8 +130,9 @@ class Translation:
         except (InvalidOpError, UnsupportedOpError) as error:
             plain = all(tensor.format in _PLAIN_FORMATS for tensor in (*op.inputs, *op.outputs))
             if isinstance(error, InvalidOpError) and plain and not self.dynamic:
-                raise DescriptionError(place, f"{op.name}: {error}") from None
+                raise DescriptionError(place, f"{op.name}: {error}", op=op.name) from None
             self.unsupported = self.unsupported or f"{place}: {op.name[:80]!r} {error}"
+            self.refused_ops.append(op.name)
             for position, declared in enumerate(op.outputs):
                 self.tensors[declared.name] = self._declare(declared, f"{place}.output_desc[{position}]", UNKNOWN)
 

@@ -1,4 +1,4 @@
-"""The folder in which `kbuild run --check` keeps a program's kernels, and the inputs of their first calls."""
+"""The folder in which `kbuild run --check` keeps a program's kernels, their saved calls, and its steps' verdicts."""
 
 import hashlib
 import json
@@ -22,6 +22,9 @@ class Recording(NamedTuple):
     def call_paths(self, name: str) -> list[str]:
         return [f"{self.folder}/calls/{name}/{number}" for number in range(1, self.calls + 1)]
 
+    def nan_path(self, name: str) -> str:
+        return f"{self.folder}/calls/{name}/nan"
+
     def put_recorders(self, descriptions: Iterable[bytes], asked_in: str) -> None:
         """A kernel whose calls cannot be checked is put there as it is."""
         from kbuild.runtime.recorder import recorder_library
@@ -38,7 +41,8 @@ class Recording(NamedTuple):
             files.replace(f"{stem}.info", data)
             if graph and self.calls and not description.dynamic and description.process == "cpu":
                 os.makedirs(Path(self.call_paths(name)[0]).parent, exist_ok=True)
-                library = recorder_library(name, stem + suffix, [x.nbytes for x in graph.inputs], self.call_paths(name))
+                graph = graph if "target" in facts else graph.without_echoes()
+                library = recorder_library(name, stem + suffix, graph, self.call_paths(name), self.nan_path(name))
             facts = {key: value for key, value in facts.items() if key != "schedules"}  # or it would pass for a stray
             facts["sha256"] = hashlib.sha256(library).hexdigest()
             files.replace(f"{asked_in}/{name}{suffix}", library)

@@ -17,12 +17,11 @@ from kbuild.framework import KERNEL_FOLDER, cores
 from kbuild.framework.origin import Origin
 from kbuild.framework.recording import Recording
 from kbuild.framework.tally import Tally
-from kbuild.framework.unfused import matching_globs
+from kbuild.framework.unfused import matching_globs, refused_ops
 from kbuild.framework.wire import Order, Wire, converse
 from kbuild.settings import Settings
 
 _WATCH_SECONDS = 0.2
-_FAULTY_OP = re.compile(r"op_desc\[\d+\]: '?(\w+)[':]")
 _KERNEL_NAME = re.compile(rb'"op": ?"(\w{1,240})"')
 
 
@@ -113,9 +112,9 @@ class Server:
                 self._tally.add("verified", f"{folder}/{kernel.name}")
             if NEAR_MISS in kernel.reason:
                 self._tally.add("miss", kernel.reason[kernel.reason.index(NEAR_MISS) :])
-            if kernel.status == "failed" and (op := _FAULTY_OP.search(kernel.error or "")) and op[1] != "Custom":
-                self._tally.add(f"refused {self._framework}", op[1])
             if kernel.status == "failed":
+                for op in (op for text in texts if _name(text.data) == kernel.name for op in refused_ops(text.data)):
+                    self._tally.add(f"refused {self._framework}", op)
                 self._on_failure(kernel)
             else:
                 log.info(f"{kernel.name}: {kernel.status} ({kernel.backend})")

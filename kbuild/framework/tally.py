@@ -12,7 +12,7 @@ _NO_MINDSPORE = "MindSpore was not imported by any Python that kept PYTHONPATH"
 # What the hook can note of a program in which less was fused than its user would expect.
 _CAUSES = {
     "late": "MindSpore's own server built the kernels, because kbuild was attached after it had started",
-    "eager": "the program ran in eager mode, so only its mindspore.jit functions were fused",
+    "eager": "much of the time went to ops in eager mode, and only graphs and mindspore.jit functions are fused",
     "unknown sizes": "ops on unknown sizes were left out, and the flag --enable_dynamic_shape_fusion takes them in",
 }
 _READ_ONLY = "the kernel folder is read-only, so no kernel could be added; MS_COMPILER_CACHE_PATH moves it"

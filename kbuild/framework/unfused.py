@@ -1,10 +1,11 @@
-"""The setting `unfused`: kernels that the user wants left to MindSpore's own ops."""
+"""What is left to MindSpore's own ops: the kernels that the setting `unfused` names, and ops that kbuild refuses."""
 
 import contextlib
 import fnmatch
 import json
 from collections.abc import Sequence
 
+from kbuild.description import DescriptionError, parse
 from kbuild.description.layers import layers_of
 
 
@@ -17,3 +18,12 @@ def matching_globs(description: bytes, globs: Sequence[str]) -> list[str]:
         for cells in (layer.split("/") for layer in layers_of(document)):
             names.update("/".join(cells[start:stop]) for stop in range(len(cells) + 1) for start in range(stop))
     return [glob for glob in globs if any(fnmatch.fnmatchcase(name, glob) for name in names)]
+
+
+def refused_ops(description: bytes) -> list[str]:
+    """The types of op without which its cluster could be built. `Custom` is always a kernel of its own."""
+    try:
+        names = parse(description).refused_ops
+    except DescriptionError as error:
+        names = (error.op,)
+    return [name for name in names if name.isidentifier() and name != "Custom"]

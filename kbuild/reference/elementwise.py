@@ -50,6 +50,7 @@ _FUNCTIONS: dict[str, Function] = {
     "Abs": np.abs, "Neg": np.negative, "Sign": np.sign,
     "Floor": np.floor, "Ceil": np.ceil, "Trunc": np.trunc, "Round": np.rint,
     "IsNan": np.isnan, "IsInf": np.isinf, "IsFinite": np.isfinite,
+    "IsMinusZero": lambda x: (x == 0) & np.signbit(x),
     "Equal": np.equal, "NotEqual": np.not_equal, "Less": np.less, "LessEqual": np.less_equal,
     "Greater": np.greater, "GreaterEqual": np.greater_equal,
     "And": np.bitwise_and, "Or": np.bitwise_or, "Xor": np.bitwise_xor, "Not": np.invert,

@@ -32,6 +32,19 @@ def evaluate(graph: Graph, inputs: Sequence[Array]) -> Results[Array]:
         )
 
 
+def status_of(graph: Graph, inputs: Sequence[Array]) -> int:
+    """See `Graph.status`."""
+    if not graph.status:
+        return 0
+    needed = {graph.status.id}
+    for op in reversed(graph.ops):
+        needed.update(x.id for x in op.inputs if op.output.id in needed)
+    ops = tuple(op for op in graph.ops if op.output.id in needed)
+    (status,) = evaluate(graph._replace(ops=ops, outputs=(), writes={}).with_status_output(), inputs).outputs
+    assert status is not None
+    return int(status[0])
+
+
 def compute(op: Op, *operands: Array) -> Array:
     if op.name in STRUCTURED:
         return carried(STRUCTURED[op.name](op, *operands), op.output.dtype)

@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_uint64, c_void_p
 
@@ -9,6 +11,8 @@ from kbuild.reference.arrays import Array
 
 _LIBRARY = "libcuda.so.1"
 _MAJOR, _MINOR = 75, 76  # the device's attributes that make its compute capability
+# The hook sets the first to MindSpore's `device_id`; `msrun` and `mpirun` set the others.
+_DEVICE_VARIABLES = ("_KBUILD_DEVICE", "DEVICE_ID", "OMPI_COMM_WORLD_LOCAL_RANK")
 
 
 class DriverError(Exception):
@@ -16,7 +20,7 @@ class DriverError(Exception):
 
 
 class Gpu:
-    """The first device, in its primary context."""
+    """This rank's device, in its primary context."""
 
     def __init__(self) -> None:
         try:
@@ -25,12 +29,26 @@ class Gpu:
             raise DriverError(f"there is no NVIDIA driver ({_LIBRARY})") from None
         device, context, major, minor = c_int(), c_void_p(), c_int(), c_int()
         self._call("cuInit", 0)
-        self._call("cuDeviceGet", byref(device), 0)
+        self._call("cuDeviceGet", byref(device), self._own_number())
         self._call("cuDevicePrimaryCtxRetain", byref(context), device)
         self._call("cuCtxSetCurrent", context)
         self._call("cuDeviceGetAttribute", byref(major), _MAJOR, device)
         self._call("cuDeviceGetAttribute", byref(minor), _MINOR, device)
         self.capability = f"{major.value}.{minor.value}"
+
+    def _own_number(self) -> int:
+        """Where ranks outnumber the devices that can be seen, they share them in turn."""
+        stated = next(filter(str.isdecimal, (os.environ.get(name, "") for name in _DEVICE_VARIABLES)), "0")
+        if not int(stated):
+            return 0
+        devices = c_int()
+        self._call("cuDeviceGetCount", byref(devices))
+        return int(stated) % max(1, devices.value)
+
+    def can_run(self, ptx: bytes) -> bool:
+        """Whether the device is at least as new as the one that the PTX is for."""
+        stated = re.search(rb"^\.target sm_(\d+)", ptx, re.MULTILINE)
+        return not stated or int(stated[1]) <= int(self.capability.replace(".", ""))
 
     def _call(self, function: str, *arguments: object) -> None:
         if status := self._library[function](*arguments):

@@ -4,6 +4,7 @@ import _ctypes
 import contextlib
 import ctypes
 import functools
+import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import c_void_p
@@ -14,10 +15,21 @@ from kbuild.description.graph import Shape
 from kbuild.reference.arrays import Array
 
 _ELF_MACHINES = {b"\x3e\x00": "x86_64", b"\xb7\x00": "aarch64"}
+_loads = itertools.count()
+
+
+def load_library(image: bytes) -> ctypes.CDLL:
+    """From memory, so no folder has to allow execution. Raises `OSError`."""
+    # The loader answers a path that it has seen with the library that it has, so each load spells its own.
+    spelling = f"{next(_loads):b}".replace("0", "//").replace("1", "/.")
+    with open(os.memfd_create("kernel"), "wb") as file:
+        file.write(image)
+        file.flush()
+        return ctypes.CDLL(f"/proc/self/fd{spelling}/{file.fileno()}")
 
 
 def host_lacks(library: bytes, target: Mapping[str, Any]) -> str | None:
-    """Why this host cannot run a library. `target` is from its `.json`."""
+    """Why this host cannot run a library. `target` is from its `.json`, and only `native` states one."""
     host = os.uname().machine
     arch = target.get("arch") or _ELF_MACHINES.get(library[18:20], host)
     if arch != host:
@@ -49,58 +61,49 @@ class Sizes:
 
 
 class Kernel:
-    """A loaded `.so`. It is loaded from memory, so no folder has to allow execution."""
+    """A loaded `.so`."""
 
     def __init__(self, library: bytes, name: str, dynamic: bool = False) -> None:
         """`name` and `dynamic` are the description's. Raises `OSError` if the library does not load."""
         self._name, self.is_dynamic, symbol = name, dynamic, name if dynamic else f"{name}_kernel"
-        self._file = os.memfd_create("kernel")
-        self._path = f"/proc/self/fd/{self._file}"
-        try:
-            with open(self._file, "wb", closefd=False) as file:
-                file.write(library)
-            self.library = ctypes.CDLL(self._path)
-        except OSError:
-            os.close(self._file)
-            raise
+        self.library = load_library(library)
         try:
             self.entry = self.library[symbol]
         except AttributeError:
             self.close()
             raise ContractError(f"does not export {symbol}") from None
         self.entry.restype = None
+        self.checked = self.companion("checked", ctypes.c_char_p)  # gives the message of a failure, and raises nothing
 
-    def bind(self, callbacks: int, arrays: Sequence[Array]) -> Callable[[], None]:
-        """A call on the inputs and then the outputs, which must outlive it. `callbacks` is `Runtime.address`.
+    def bind(self, callbacks: int, arrays: Sequence[Array]) -> Callable[[], bytes | None]:
+        """A call on the inputs and then the outputs, which must outlive it. It gives the message of a failure.
 
-        MindSpore gives a kernel of unknown sizes no callbacks, and that is the call that 0 makes.
+        `callbacks` is `Runtime.address`. MindSpore gives a kernel of unknown sizes none, and that is the call that 0
+        makes; a failure then ends the process.
         """
         addresses = [x.ctypes.data for x in arrays]
         if not self.is_dynamic:
-            return functools.partial(self.entry, _words([callbacks, *addresses]))
+            return functools.partial(self.checked or self.entry, _words([callbacks, *addresses]))
         sizes = Sizes([x.shape for x in arrays])
-        if callbacks and (sized := self.companion("sized")):
+        if callbacks and (sized := self.checked or self.companion("sized")):
             return lambda: sized(_words([callbacks, *addresses, sizes.address]))
         return lambda: self.entry(_words(addresses), c_void_p(sizes.address))
 
-    def companion(self, suffix: str) -> Any:
-        """A further function of a kernel of unknown sizes. None if it has none, as from an earlier release."""
+    def companion(self, suffix: str, result: Any = None) -> Any:
+        """A further function that `native` gives the kernels that need it, or None."""
         with contextlib.suppress(AttributeError):
-            return self.library[f"{self._name}_{suffix}"]
+            function = self.library[f"{self._name}_{suffix}"]
+            function.restype = result
+            return function
 
     def output_shapes(self, inputs: Sequence[Shape], declared: Sequence[Shape]) -> list[Shape] | None:
         """For a kernel of unknown sizes. None if the inputs do not fit one another."""
         sizes = Sizes([*inputs, *declared])
-        fits = self.companion("shapes")(_words([*[0] * (1 + len(sizes.rows)), sizes.address]))
+        fits = self.companion("shapes", ctypes.c_int)(_words([*[0] * (1 + len(sizes.rows)), sizes.address]))
         return [tuple(row[1 : 1 + len(x)]) for row, x in zip(sizes.rows[len(inputs) :], declared)] if fits else None
 
     def close(self) -> None:
         _ctypes.dlclose(self.library._handle)
-        try:
-            ctypes.CDLL(self._path, os.RTLD_NOLOAD)
-        except OSError:
-            # Only now may the path be used again: the loader would answer to it with a library that stayed.
-            os.close(self._file)
 
     def __enter__(self) -> Self:
         return self

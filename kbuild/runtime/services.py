@@ -5,14 +5,12 @@ The hook loads it ahead of any kernel, and fills in `State`. Kernels find it by 
 
 import ctypes
 
-from kbuild.compiler.cpu import elf, syscalls, target
+from kbuild.compiler.cpu import syscalls
 from kbuild.compiler.cpu.entry_points import RUNTIME_TABLE
-from kbuild.compiler.cpu.link import link
-from kbuild.compiler.llvm import codegen
 from kbuild.compiler.llvm.builder import Code, Value
 from kbuild.compiler.llvm.index_math import Index, count
-from kbuild.framework.hook.kbuild_runtime import KEPT_BLOCKS, Block, Event, State
-from kbuild.runtime.state import REFERENCE, StateAccess
+from kbuild.framework.hook.kbuild_runtime import KEPT_BLOCKS, Block, Event
+from kbuild.runtime.state import StateAccess, library_with_state
 from kbuild.runtime.threads import Threads
 
 _HUGE_PAGE = 2 << 20
@@ -21,23 +19,22 @@ _CLOCK_MONOTONIC = 1
 
 
 def library(table: str = RUNTIME_TABLE) -> bytes:
-    code = Code(target.LEAST[target.HOST_ARCH])
-    code.lines.append(f"@{REFERENCE} = external hidden constant i64")
-    services = _Services(code)
-    Threads(code).define()
-    code.function("ptr @kbuild_allocate(i64 %size)", services.allocate, None)
-    code.function("void @kbuild_release(ptr %block)", services.release)
-    code.function("void @kbuild_observe(ptr %plan, i64 %steps)", services.observe)
-    linked = link(codegen.object_code(code.text(), code.target), end_symbol=REFERENCE)
-    exports = {name: place for name, place in linked.functions.items() if name.startswith("kbuild_")}
-    state = elf.SharedData(table, ctypes.sizeof(State), len(linked.code))
-    return elf.shared_library(elf.Image(code.target.arch, linked.code + bytes(8), exports, state))
+    def define(code: Code) -> dict[str, str]:
+        services = _Services(code)
+        Threads(code).define()
+        code.function("ptr @allocate(i64 %size)", services.allocate, None)
+        code.function("void @release(ptr %block)", services.release)
+        code.function("void @observe(ptr %plan, i64 %steps)", services.observe)
+        return {f"kbuild_{name}": name for name in ("launch", "allocate", "release", "observe")}
+
+    return library_with_state(define, table)
 
 
 class _Services(StateAccess):
     # The workspace. A call takes the first block that is free, so one block serves all kernels that run in turn.
 
     def allocate(self) -> Value:
+        """Null if the system refuses."""
         code, size, null = self._code, self._parameter("size", "i64"), Value(self._code, "null", "ptr")
 
         def try_slot(number: Index, found: list[Value]) -> list[Value]:
@@ -58,11 +55,13 @@ class _Services(StateAccess):
         def grow() -> None:
             old = code.load(block, "ptr")
             code.only_if(~old.is_null(), lambda: self._unmap(old))
-            code.store(block, self._map(size, slot))
-            code.store(capacity, size)
+            code.store(block, new := self._map(size, slot))
+            code.store(capacity, new.is_null().select(size.like(0), size))
 
         code.only_if(code.load(capacity, "i64") < size, grow)
-        return code.load(block, "ptr")
+        found = code.load(block, "ptr")
+        code.only_if(found.is_null(), lambda: code.update_atomic("xchg", slot, 0))
+        return found
 
     def _map(self, size: Value, slot: Value) -> Value:
         """Large blocks start on a huge page, which spares a product most misses of the address cache."""
@@ -70,12 +69,16 @@ class _Services(StateAccess):
         is_large = size >= _HUGE_PAGE
         length = size + is_large.select(size.like(2 * _HUGE_PAGE), _HEADER_BYTES)
         mapping = syscalls.map_pages(length)
-        syscalls.stop_if_null(mapping)
-        code.only_if(is_large, lambda: syscalls.prefer_huge_pages(mapping, length))
-        header = code.offset(mapping, is_large.select(-mapping.convert("ptrtoint", "i64") & _HUGE_PAGE - 1, 0), "i8")
-        for place, word in zip(self._words(header, 3), (slot, mapping, length)):
-            code.store(place, word)
-        return code.offset(header, _HEADER_BYTES, "i8")
+
+        def lay_out() -> list[Value]:
+            code.only_if(is_large, lambda: syscalls.prefer_huge_pages(mapping, length))
+            gap = is_large.select(-mapping.convert("ptrtoint", "i64") & _HUGE_PAGE - 1, 0)
+            header = code.offset(mapping, gap, "i8")
+            for place, word in zip(self._words(header, 3), (slot, mapping, length)):
+                code.store(place, word)
+            return [code.offset(header, _HEADER_BYTES, "i8")]
+
+        return code.when(~mapping.is_null(), lay_out, [mapping])[0]
 
     def _unmap(self, block: Value) -> None:
         _, mapping, length = self._words(self._code.offset(block, -_HEADER_BYTES, "i8"), 3)

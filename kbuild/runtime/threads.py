@@ -19,7 +19,7 @@ class Threads(StateAccess):
     def define(self) -> None:
         code = self._code
         code.function("ptr @helper(ptr %unused)", self._helper, "ptr null")
-        code.function("i32 @kbuild_launch(ptr %task, ptr %data, i32 %wanted)", self._launch, "i32 0")
+        code.function("i32 @launch(ptr %task, ptr %data, i32 %wanted)", self._launch, "i32 0")
 
     def _launch(self) -> None:
         wanted = self._parameter("wanted", "i32").convert("sext", "i64")
@@ -53,11 +53,12 @@ class Threads(StateAccess):
         code, process = self._code, syscalls.process_id(self._code)
 
         def forget_helpers() -> None:  # a fork has none of them
-            for field in ("is_launching", "helpers", "sleepers", "seats", "left"):
+            for field in ("helpers", "sleepers", "seats", "left"):
                 code.store(self._place(field), process.like(0))
             code.store(self._place("process"), process)
 
         def lead() -> None:
+            code.only_if(~self._read("process", "i64").equals(process), forget_helpers)
             self._start_helpers(threads - 1)
             for field, word in (
                 ("task", self._parameter("task")),
@@ -80,10 +81,10 @@ class Threads(StateAccess):
 
             code.repeat([threads.like(0)], wait)
             code.store(self._place("left"), threads.like(0))
-            code.update_atomic("xchg", self._place("is_launching"), 0)
+            code.update_atomic("xchg", self._place("launcher"), 0)
 
-        code.only_if(~self._read("process", "i64").equals(process), forget_helpers)
-        code.only_if(code.update_atomic("xchg", self._place("is_launching"), 1).equals(0), lead, self._alone)
+        # The lock holds its owner's process, so that a fork takes over one that its parent held.
+        code.only_if(code.update_atomic("xchg", self._place("launcher"), process).equals(process), self._alone, lead)
 
     def _start_helpers(self, wanted: Value) -> None:
         """One that cannot be started only leaves its seat empty."""
@@ -122,4 +123,5 @@ class Threads(StateAccess):
             code.only_if(idle > _POLLS_BEFORE_SLEEP, sleep, lambda: syscalls.yield_core(code))
             return [idle], code.constant(True, "i1")
 
+        syscalls.follow_main_threads_cores(code)  # the thread that started this one may be pinned
         self._flushing(lambda: code.repeat([zero], poll))

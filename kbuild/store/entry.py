@@ -6,7 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-_MAGIC, _MAGIC_WITHOUT_LABEL = b"kbuild entry 2\n", b"kbuild entry 1\n"
+from kbuild.store import migration
+
+_MAGIC = b"kbuild entry 2\n"
 _BODY = len(_MAGIC) + hashlib.sha256().digest_size
 KEY = re.compile(r"[0-9a-f]{64}")
 
@@ -46,19 +48,18 @@ def encode(key: str, entry: Entry) -> bytes:
 def decode(key: str, blob: bytes) -> Entry | None:
     """None if it is damaged, or is another key's."""
     body = blob[_BODY:]
-    if blob[len(_MAGIC) : _BODY] != _digest(key, body) or not blob.startswith((_MAGIC, _MAGIC_WITHOUT_LABEL)):
+    if blob[len(_MAGIC) : _BODY] != _digest(key, body) or not blob.startswith((_MAGIC, migration.FIRST_ENTRY_MAGIC)):
         return None
     groups: tuple[dict[str, bytes], ...] = ({}, {})
     try:
         position = body.index(b"\n") + 1
-        header = json.loads(body[:position]) + [None] * blob.startswith(_MAGIC_WITHOUT_LABEL)
-        *sizes, refusal, verified, seconds, memory, label = header
-        for group, listed in zip(groups, sizes, strict=True):
+        files, byproducts, refusal, verified, seconds, memory, *rest = json.loads(body[:position])
+        for group, listed in zip(groups, (files, byproducts)):
             for name, size in listed.items():
                 group[name] = body[position : position + size]
                 position += size
         entry = Entry(groups[0], groups[1], str(refusal), verified is True, float(seconds), int(memory))
-        if label:
+        if label := rest[0] if blob.startswith(_MAGIC) else migration.label_of_first_entry(entry.files):
             kernel, backend, target, release = map(str, label[:4])
             entry = entry._replace(label=Label(kernel, backend, target, release, dict(label[4])))
     except (ValueError, TypeError, AttributeError, ArithmeticError, LookupError, RecursionError):

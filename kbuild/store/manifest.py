@@ -11,7 +11,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from kbuild.store import files
+from kbuild.store import files, migration
 
 _HEADER = "kbuild manifest 1"
 _END = "."  # the last field of a line that was written whole
@@ -32,19 +32,12 @@ class Record(NamedTuple):
 
 
 class Story(NamedTuple):
-    """How a kernel came to be. The first release wrote only the first two fields."""
+    """How a kernel came to be."""
 
     reason: str = ""
     candidates: Sequence[Sequence[Any]] = ()
     release: str = ""
     keys: Sequence[str] = ()  # of the cache entries that settled it; the winner's is first
-
-
-def story_of(record: Record | None) -> Story:
-    try:
-        return Story(*json.loads(record.story if record else "[]"))
-    except (ValueError, TypeError):
-        return Story()
 
 
 def recipe_id(recipe: dict[str, Any]) -> str:
@@ -67,6 +60,16 @@ class Manifest:
         self.records: dict[str, Record] = {}
         self.recipes: dict[str, dict[str, Any]] = {}
         self._inode = self._position = self._lines = 0
+
+    def story_of(self, record: Record | None) -> Story:
+        """An empty one if it is damaged."""
+        if record is None:
+            return Story()
+        try:
+            recipe = self.recipes.get(record.recipe)
+            return Story(*migration.story_fields(json.loads(record.story), record.backend, record.digest, recipe))
+        except (ValueError, TypeError, LookupError):
+            return Story()
 
     def refresh(self) -> None:
         """Reads what has been added since the last call."""

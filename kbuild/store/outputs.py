@@ -1,10 +1,12 @@
 """Keeps what a command writes from replacing a file of another kind, such as one that a shell's glob put there."""
 
+import itertools
 import json
 import os
 import re
 from collections.abc import Mapping
 
+from kbuild import log
 from kbuild.errors import SettingsError
 from kbuild.store import files
 
@@ -29,6 +31,29 @@ def check_replaceable(path: str | None, kind: str) -> None:
         raise SettingsError(f"{path} is not replaced, since it cannot be read: {error.strerror}") from None
     if start.strip() and not re.search(_MARKS[kind], start):
         raise SettingsError(f"{path} exists and is not {kind}, so it is not replaced; name another file")
+
+
+class OutputFile:
+    """A file to be written once a program has ended, which may meanwhile have written that very file."""
+
+    def __init__(self, path: str, kind: str) -> None:
+        """Raises `SettingsError`."""
+        check_replaceable(path, kind)
+        self._path, self._kind, self._stamp = path, kind, _stamp_of(path)
+
+    def free_path(self) -> str:
+        """Its own path, or else a new one beside it."""
+        if _stamp_of(self._path) in (None, self._stamp):
+            return self._path
+        stem, suffix = os.path.splitext(self._path)
+        other = next(path for n in itertools.count(1) if not os.path.lexists(path := f"{stem}.{n}{suffix}"))
+        log.warning(f"{self._path} was written while the program ran, so {self._kind} goes to {other}")
+        return other
+
+
+def _stamp_of(path: str) -> tuple[int, ...] | None:
+    status = os.stat(path) if os.path.isfile(path) else None
+    return (status.st_ino, status.st_size, status.st_mtime_ns) if status and status.st_size else None
 
 
 def foreign_file(stem: str, contents: Mapping[str, bytes], is_known: bool) -> str | None:

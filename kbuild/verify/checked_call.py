@@ -10,7 +10,7 @@ import numpy as np
 from kbuild.description import Graph, Tensor
 from kbuild.description.dtypes import PART_OF
 from kbuild.reference.arrays import Array, numpy_type
-from kbuild.reference.evaluation import Results
+from kbuild.reference.evaluation import Results, status_of
 from kbuild.runtime.loader import ContractError, Kernel
 from kbuild.verify.guarded_memory import GuardedBuffer, misaligning_gap
 
@@ -84,8 +84,15 @@ def run(
         return misaligning_gap(x.nbytes, PART_OF.get(x.dtype, x.dtype).size) if misalign else 0
 
     arguments, runtime = GuardedArguments(graph, inputs, gap), Runtime(threads)
-    kernel.bind(0 if kernel.is_dynamic and threads == 1 else runtime.address, arguments.arrays)()
+    status = status_of(graph, inputs) if kernel.checked else 0
+    failure = kernel.bind(
+        0 if kernel.is_dynamic and threads == 1 and not status else runtime.address, arguments.arrays
+    )()
     runtime.finish()
+    if failure and not status:
+        raise ContractError(f"fails for no reason: {failure.decode()}")
+    if status and not failure:
+        raise ContractError(f"goes on, though {graph.checks[status - 1].cause}")
     return arguments.results()
 
 

@@ -39,16 +39,16 @@ def launch_of(facts: Mapping[str, Any], addresses: Sequence[int], shapes: Sequen
 
 class CudaKernel:
     def __init__(self, description: Description, files: Mapping[str, bytes]) -> None:
-        """Raises `OSError` if it can run nowhere here."""
-        self._ptx, self._facts = files[".ptx"], json.loads(files[".json"])
+        """Raises `OSError` if it can run nowhere here. It is emulated only if no device is able to run its target."""
+        self._ptx, self._facts, self.caveat = files[".ptx"], json.loads(files[".json"]), ""
         self._gpu: Gpu | None = None
         try:
-            self._gpu = Gpu()
-            with self._gpu.function(self._ptx, self._facts["kernelName"]):
-                self.caveat = ""
+            gpu = Gpu()
+            if not gpu.can_run(self._ptx):
+                raise DriverError(f"this GPU, of compute capability {gpu.capability}, is too old for it")
+            self._gpu = gpu
         except DriverError as error:
-            self._gpu, self.caveat = None, f"on an emulated GPU, as {error}"
-            self._emulator = self._emulated(description, str(error))
+            self.caveat, self._emulator = f"on an emulated GPU, as {error}", self._emulated(description, str(error))
 
     def _emulated(self, description: Description, lack: str) -> cuda_emulator.Emulator:
         """The emulator runs IR, so the IR is written again, and must give this very PTX."""

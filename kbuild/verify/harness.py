@@ -58,7 +58,7 @@ class Harness:
         """A function that calls the kernel on these arguments so many times. Unknown sizes are the last argument."""
         loop = self._unused_loops.pop()
         arguments = (c_void_p * (1 + len(words)))(ctypes.addressof(self._callbacks), *words)
-        entry = kernel.companion("sized") if kernel.is_dynamic else kernel.entry
+        entry = kernel.checked or kernel.entry  # made-up indices may be out of range, which must not end the process
         return lambda times: loop(entry, arguments, c_int64(times))
 
     def __enter__(self) -> Self:

@@ -9,7 +9,7 @@ import numpy as np
 
 from kbuild.description import Description, Graph
 from kbuild.reference.arrays import Array, carrier_type
-from kbuild.reference.evaluation import Results, last_uses
+from kbuild.reference.evaluation import Results, last_uses, status_of
 from kbuild.runtime.loader import ContractError, Kernel, host_lacks
 from kbuild.verify.checked_call import run
 from kbuild.verify.compare import Finding, compare, expect, named
@@ -35,6 +35,10 @@ class Verdict(NamedTuple):
     reason: str = ""
 
 
+class _NoInputsError(Exception):
+    pass
+
+
 def verify(description: Description, files: Mapping[str, bytes], memory_limit: int = MEMORY_LIMIT) -> Verdict:
     """`files` are a kernel's, by suffix. A kernel that overruns a buffer kills the process: call this in a worker."""
     metadata = json.loads(files[".json"])
@@ -55,24 +59,27 @@ def verify(description: Description, files: Mapping[str, bytes], memory_limit: i
         graphs = [graph.without_echoes() for graph in graphs]
     if (needed := max(map(memory_needed, graphs))) > memory_limit:
         return Verdict("not verified", f"it is too large: it needs {needed >> 20:,} MiB of {memory_limit >> 20:,}")
+    tolerance = tolerance_of(metadata)
     try:
         if is_for_gpu:
             from kbuild.verify.cuda_calls import CudaKernel
 
             on_gpu = CudaKernel(description, files)
-            verdict = _try_all(lambda graph, x, seed, _: on_gpu.run(graph, x, seed), graphs, tolerance_of(metadata))
+            verdict = _try_all(lambda graph, x, seed, _: on_gpu.run(graph, x, seed), graphs, tolerance, False)
             return verdict._replace(reason=verdict.reason or on_gpu.caveat)
         with Kernel(files[".so"], description.name, description.dynamic) as kernel:
-            return _try_all(functools.partial(run, kernel), graphs, tolerance_of(metadata))
+            return _try_all(functools.partial(run, kernel), graphs, tolerance, bool(kernel.checked))
     except ContractError as error:
         return Verdict("wrong", f"the kernel {error}")
+    except _NoInputsError:
+        return Verdict("not verified", "no inputs were found that keep its indices in range")
     except (OSError, MemoryError) as error:
         return Verdict("not verified", f"it cannot run here: {error}")
 
 
 def tolerance_of(metadata: Mapping[str, Any]) -> Tolerance:
-    """By a kernel's `.json`. Only `native` states a target, and it was exact before it stated its numerics."""
-    numerics = metadata.get("numerics", "exact" if metadata.get("target") else None)
+    """By a kernel's `.json`. Only `native` states its numerics."""
+    numerics = metadata.get("numerics")
     return BY_THE_GRAPH if numerics == "exact" else FAST if numerics == "fast" else REARRANGED
 
 
@@ -100,14 +107,21 @@ def memory_needed(graph: Graph) -> int:
     return 2 * _argument_bytes(graph) + peak
 
 
-def _try_all(call: Call, graphs: Sequence[Graph], tolerance: Tolerance) -> Verdict:
-    verdicts = [_try(call, graph, tolerance) for graph in graphs]
+def _try_all(call: Call, graphs: Sequence[Graph], tolerance: Tolerance, may_fail: bool) -> Verdict:
+    """`may_fail` says whether the kernel can be given an index out of range."""
+    verdicts = [_try(call, graph, tolerance, may_fail) for graph in graphs]
     return min(verdicts, key=lambda verdict: ("wrong", "verified", "not verified").index(verdict.status))
 
 
-def _try(call: Call, graph: Graph, tolerance: Tolerance) -> Verdict:
+def _try(call: Call, graph: Graph, tolerance: Tolerance, may_fail: bool) -> Verdict:
     def trial(seed: int, threads: int, misalign: bool, sparse: bool = False) -> list[Finding]:
         inputs = sample_inputs(graph, seed, stray=tolerance != REARRANGED, sparse=sparse)
+        # A call that fails still computes its outputs, but shows nothing of what it would write into its inputs.
+        if (graph.writes or not may_fail) and status_of(graph, inputs):
+            if may_fail:
+                call(graph, inputs, threads, misalign)
+            if status_of(graph, inputs := sample_inputs(graph, seed, stray=False, sparse=sparse)):
+                raise _NoInputsError
         return findings_of(graph, inputs, call(graph, inputs, threads, misalign), tolerance)
 
     trials = [trial(seed=0, threads=3, misalign=True)]

@@ -1,7 +1,7 @@
 """Wraps finished code, which refers to nothing outside itself, as an object file or a shared library."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
@@ -47,7 +47,7 @@ class Image(NamedTuple):
     arch: str
     code: bytes
     exports: Mapping[str, range]  # where in the code each function is
-    data: SharedData | None = None
+    data: Sequence[SharedData] = ()
 
 
 def append(data: bytearray, contents: bytes, alignment: int) -> int:
@@ -70,9 +70,9 @@ class _File:
             symbols += SYMBOL.pack(len(strings), GLOBAL_FUNCTION, 0, 1, text.address + place.start, len(place))
             strings += name.encode() + b"\0"
         shared = kind == _SHARED
-        if shared and image.data:  # `shared_library` fills this symbol in, once it knows the address
+        for data in image.data if shared else ():  # `shared_library` fills these in, once it knows the addresses
             symbols += SYMBOL.pack(len(strings), 0, 0, 0, 0, 0)
-            strings += image.data.name.encode() + b"\0"
+            strings += data.name.encode() + b"\0"
         self.strings = self.add(b".dynstr" if shared else b".strtab", _STRTAB, ALLOC * shared, strings, 1)
         table = (b".dynsym", _DYNSYM, ALLOC) if shared else (b".symtab", SYMTAB, 0)
         self.symbols = self.add(*table, symbols, 8, link=2, info=1, entry_size=SYMBOL.size)
@@ -108,19 +108,21 @@ def object_file(image: Image) -> bytes:
 
 def shared_library(image: Image) -> bytes:
     """One segment of code and symbols, and a writable one for the dynamic table and the data."""
-    file, count = _File(image, _SHARED, 4), len(image.exports) + bool(image.data)
+    file, count = _File(image, _SHARED, 4), len(image.exports) + len(image.data)
     one_bucket = struct.pack(f"<{count + 4}I", 1, count + 1, count, 0, *range(count))
     table = file.add(b".hash", _HASH, ALLOC, one_bucket, 8, link=3, entry_size=4)
     tags = [_DT_HASH, table.address, _DT_STRTAB, file.strings.address, _DT_SYMTAB, file.symbols.address]
     tags += [_DT_STRSZ, file.strings.size, _DT_SYMENT, SYMBOL.size]
     if image.data:
-        relocation = file.add(b".rela.dyn", RELA, ALLOC, bytes(RELOCATION.size), 8, link=3, entry_size=RELOCATION.size)
+        blank = bytes(RELOCATION.size * len(image.data))
+        relocation = file.add(b".rela.dyn", RELA, ALLOC, blank, 8, link=3, entry_size=RELOCATION.size)
         tags += [_DT_RELA, relocation.address, _DT_RELASZ, relocation.size, _DT_RELAENT, RELOCATION.size]
     code_size = len(file.data)
     entries = struct.pack(f"<{len(tags) + 2}Q", *tags, 0, 0)
     dynamic = file.add(b".dynamic", _DYNAMIC, ALLOC | _WRITE, entries, 8, link=2, entry_size=16)
-    if image.data:
-        _add_data(file, image.data, relocation, _ADDRESS_OF_SYMBOL[image.arch], symbol=count)
+    for number, data in enumerate(image.data):
+        entry, symbol = relocation.offset + number * RELOCATION.size, 1 + len(image.exports) + number
+        _add_data(file, data, entry, _ADDRESS_OF_SYMBOL[image.arch], symbol)
     placed, written = (dynamic.offset, dynamic.address, dynamic.address), len(file.data) - dynamic.offset
     return file.finish(
         _SEGMENT.pack(_PT_LOAD, 5, 0, 0, 0, code_size, code_size, _PAGE),
@@ -130,10 +132,10 @@ def shared_library(image: Image) -> bytes:
     )
 
 
-def _add_data(file: _File, data: SharedData, relocation: Section, kind: int, symbol: int) -> None:
+def _add_data(file: _File, data: SharedData, relocation: int, kind: int, symbol: int) -> None:
     """The section holds the data's address, which the loader writes, and then the data."""
     section = file.add(b".data", PROGBITS, ALLOC | _WRITE, bytes(8 + data.size), 8)
-    RELOCATION.pack_into(file.data, relocation.offset, section.address, kind, symbol, 0)
+    RELOCATION.pack_into(file.data, relocation, section.address, kind, symbol, 0)
     place = file.symbols.offset + symbol * SYMBOL.size
     name = SYMBOL.unpack_from(file.data, place)[0]
     SYMBOL.pack_into(file.data, place, name, _GLOBAL_DATA, 0, file.last_section, section.address + 8, data.size)

@@ -1,4 +1,4 @@
-"""The two entry points of a static kernel. They allocate its workspace and run its steps in order.
+"""The entry points of a static kernel. They allocate its workspace, run its steps in order, and report a failure.
 
 They are the same for every kernel and follow a plan that lies just after them, so LLVM compiles them only once. A
 kernel of unknown sizes makes its plan on each call, and hands it to `plan_follower`.
@@ -9,14 +9,16 @@ import itertools
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
-from kbuild.compiler.cpu import plan, syscalls, team
+from kbuild.compiler.cpu import failures, plan, syscalls, team
 from kbuild.compiler.cpu.elf import Image, SharedData
 from kbuild.compiler.cpu.emit_module import Program
 from kbuild.compiler.cpu.link import Linked, link
 from kbuild.compiler.llvm import codegen
 from kbuild.compiler.llvm.builder import Code, Value
+from kbuild.compiler.llvm.index_math import Index, count
 from kbuild.compiler.llvm.target import Target
 from kbuild.compiler.passes.plan_memory import ALIGNMENT, STACK_BYTES
+from kbuild.description import Graph
 
 # A process that has loaded kbuild's runtime has this table. Each word that is set there replaces the caller's callback.
 RUNTIME_TABLE = "kbuild_runtime_1"
@@ -33,53 +35,84 @@ class _Callbacks(NamedTuple):
     release: Callable[[Value, Value], object]  # a block, with its size
 
 
-def static_image(name: str, ir: str, program: Program, target: Target) -> Image:
+def static_image(name: str, graph: Graph, ir: str, program: Program, target: Target) -> Image:
+    """`program` is that of the graph with its status as an output."""
     entries = entry_points(target._replace(fast_math=False))
-    start = len(entries.code)
+    start, threads, sizes = len(entries.code), program.threads, (program.shared_bytes, program.private_bytes)
+    needs_plan = threads > 1 or len(program.steps) > 1 or sum(sizes) > STACK_BYTES or bool(graph.status)
+    messages = failures.packed(failures.messages_of(name, graph, sizes[0] + threads * sizes[1])) * needs_plan
     places = [place for step in program.steps for place in step.places]
-    own = link(codegen.object_code(ir, target), start + plan.size_of(len(program.steps), len(places)))
+    plan_bytes = plan.size_of(len(program.steps), len(places))
+    own = link(codegen.object_code(ir, target), start + plan_bytes + len(messages))
     earlier_places = itertools.accumulate((len(step.places) for step in program.steps), initial=0)
     steps = [
         plan.Step(own.functions[x.name].start - start, x.threads, x.pieces, plan.size_of(len(program.steps), earlier))
         for x, earlier in zip(program.steps, earlier_places)
     ]
-    threads = program.threads
-    sizes = (program.shared_bytes, program.private_bytes)
-    table = plan.packed(plan.Header(0, *sizes, threads, program.worthwhile_threads, len(steps)), steps, places)
-    needs_plan = threads > 1 or len(steps) > 1 or sum(sizes) > STACK_BYTES
+    tensors = len(graph.inputs) + len(graph.outputs) if graph.status else 0
+    header = plan.Header(*sizes, threads, program.worthwhile_threads, len(steps), tensors, plan_bytes)
     first = entries.functions["first" if needs_plan else "direct_with_stack" if any(sizes) else "direct"]
     if not needs_plan and not any(sizes) and program.cycles < _UNOBSERVED_CYCLES:
         first = own.functions[program.steps[0].name]
     exports = {f"{name}_kernel": first, name: entries.functions["second"]}
-    return Image(target.arch, entries.code + table + own.code, exports, runtime_table(exports, start))
+    if needs_plan:
+        exports[f"{name}_checked"] = entries.functions["checked"]
+    code = entries.code + plan.packed(header, steps, places) + messages + own.code
+    return Image(target.arch, code, exports, runtime_data(exports, start))
 
 
-def runtime_table(exports: Container[str], plan_start: int) -> SharedData | None:
-    return None if RUNTIME_TABLE in exports else SharedData(RUNTIME_TABLE, 8 * len(CALLBACKS), plan_start)
+def runtime_data(exports: Container[str], plan_start: int) -> list[SharedData]:
+    table = SharedData(RUNTIME_TABLE, 8 * len(CALLBACKS), plan_start + plan.place_of("runtime"))
+    raiser = SharedData(failures.RAISER, 8, plan_start + plan.place_of("raiser"))
+    return [data for data in (table, raiser) if data.name not in exports]
+
+
+def _common_code(target: Target) -> tuple[Code, Value, Value]:
+    """Also the plan that will follow it, and the function of a team's member."""
+    code = Code(target)
+    code.lines.append("@plan = external hidden constant i64")
+    table = Value(code, "@plan", "ptr")
+    code.function(
+        "ptr @raiser(ptr %message)", lambda: failures.raiser_or_exit(code, *_shared(table, "raiser", 1)), None
+    )
+    return code, table, team.define_member(code)
 
 
 @functools.cache
 def entry_points(target: Target) -> Linked:
-    code = Code(target)
-    code.lines.append("@plan = external hidden constant i64")
-    table = Value(code, "@plan", "ptr")
-    member = team.define_member(code)
-    code.function("void @first(ptr %arguments)", lambda: _first_convention(table, member))
-    code.function("void @second(ptr %callbacks, ptr %threads, ptr %tensors)", lambda: _second_convention(table, member))
+    code, table, member = _common_code(target)
+    first = [Value(code, "%arguments", "ptr")]
+    second = [Value(code, name, "ptr") for name in ("%callbacks", "%threads", "%tensors")]
+    conventions = (
+        ("first", "checked", first, _first_convention),
+        ("second", "second_checked", second, _second_convention),
+    )
+    for raising, checked, parameters, convention in conventions:
+        listed = ", ".join(map(str, parameters))
+        code.function(f"ptr @{checked}({listed})", functools.partial(convention, table, member), None)
+        code.function(f"void @{raising}({listed})", functools.partial(raise_failure_of, f"@{checked}", parameters))
     code.function("void @direct(ptr %arguments)", lambda: _directly(table))
     code.function("void @direct_with_stack(ptr %arguments)", lambda: _directly_with_stack(table))
     return link(codegen.object_code(code.text(), target), end_symbol="plan")
 
 
+def raise_failure_of(function: str, parameters: list[Value]) -> None:
+    """The body of an entry point that returns nothing, around one that returns a message or null."""
+    failures.raise_if_any(parameters[0].code.invoke(function, parameters, "ptr"), len(parameters))
+
+
 @functools.cache
 def plan_follower(target: Target) -> Linked:
-    """What all kernels of unknown sizes share. After it lies a plan with no steps, which leads to the runtime."""
-    code = Code(target)
-    code.lines.append("@plan = external hidden constant i64")
-    member = team.define_member(code)
-    code.function(
-        "void @follow(ptr %plan, ptr %arguments)", lambda: _with_any_callbacks(Value(code, "%plan", "ptr"), member)
-    )
+    """What all kernels of unknown sizes share. After it lies a plan with no steps, which leads to the runtime.
+
+    `follow` gives 1 if the workspace was refused.
+    """
+    code, _, member = _common_code(target)
+
+    def follow() -> Value:
+        return _with_any_callbacks(Value(code, "%plan", "ptr"), member).convert("zext", "i32")
+
+    code.function("i32 @follow(ptr %plan, ptr %arguments)", follow, None)
     code.function("void @print_number(i64 %number)", lambda: syscalls.print_number(Value(code, "%number", "i64")))
     return link(codegen.object_code(code.text(), target), end_symbol="plan")
 
@@ -90,22 +123,50 @@ def shared_data(reference: Value) -> Value:
     return code.load(code.offset(reference, code.load(reference, "i64"), "i8"), "ptr")
 
 
-def _from_runtime(table: Value) -> list[Value]:
-    """Null where the runtime has nothing, and all of them in an object file."""
+def _shared(table: Value, field: str, length: int) -> list[Value]:
+    """The words that a field of the plan leads to. Null where the runtime has set none, and in an object file."""
     code = table.code
 
     def read() -> list[Value]:
-        words = shared_data(table)
-        return [code.load(code.offset(words, position, "ptr"), "ptr") for position in CALLBACKS]
+        words = shared_data(code.offset(table, plan.place_of(field), "i8"))
+        return [code.load(code.offset(words, position, "ptr"), "ptr") for position in range(length)]
 
-    return code.when(~plan.read_header(table, "runtime").equals(0), read, [Value(code, "null", "ptr")] * len(CALLBACKS))
+    return code.when(~plan.read_header(table, field).equals(0), read, [Value(code, "null", "ptr")] * length)
 
 
-def _first_convention(table: Value, member: Value) -> None:
-    code = table.code
-    arguments = Value(code, "%arguments", "ptr")
+def _from_runtime(table: Value) -> list[Value]:
+    return _shared(table, "runtime", len(CALLBACKS))
 
-    _follow_plan(table, arguments, member, _from_runtime(table), _given_callbacks(arguments))
+
+def _first_convention(table: Value, member: Value) -> Value:
+    arguments = Value(table.code, "%arguments", "ptr")
+    return _follow_to_message(table, arguments, member, _given_callbacks(arguments))
+
+
+def copy_pointers(into: Value, source: Value, number: Index) -> None:
+    code = into.code
+
+    def copy(position: Index, _: list[Value]) -> None:
+        code.store(code.offset(into, position, "ptr"), code.load(code.offset(source, position, "ptr"), "ptr"))
+
+    count(code, 0, number, 1, copy)
+
+
+def _follow_to_message(table: Value, arguments: Value, member: Value, callbacks: _Callbacks) -> Value:
+    """Runs a static kernel. Gives the message of its failure, or null."""
+    code, tensors, status = table.code, plan.read_header(table, "tensors"), table.code.stack("i32")
+    code.store(status, code.constant(0, "i32"))
+
+    def with_status() -> list[Value]:
+        longer = code.emit(f"alloca ptr, {tensors + 2}", "ptr")
+        copy_pointers(code.offset(longer, 1, "ptr"), code.offset(arguments, 1, "ptr"), tensors)
+        code.store(code.offset(longer, tensors + 1, "ptr"), status)
+        return [longer]
+
+    (arguments,) = code.when(tensors > 0, with_status, [arguments])
+    is_refused = _follow_plan(table, arguments, member, _from_runtime(table), callbacks)
+    messages = code.offset(table, plan.read_header(table, "messages"), "i8")
+    return failures.message_at(messages, failures.number_of(is_refused, code.load(status, "i32")))
 
 
 def _given_callbacks(arguments: Value) -> _Callbacks:
@@ -125,7 +186,7 @@ def _launch_alone(task: Value, state: Value) -> None:
     task.code.invoke(task.name, [task.code.constant(0, "i32"), task.code.constant(1, "i32"), state], "i32")
 
 
-def _with_any_callbacks(table: Value, member: Value) -> None:
+def _with_any_callbacks(table: Value, member: Value) -> Value:
     """The first convention, in which the callbacks may be null. A profiler knows only the steps of static kernels."""
     code = table.code
     arguments, runtime = Value(code, "%arguments", "ptr"), _from_runtime(Value(code, "@plan", "ptr"))
@@ -142,7 +203,7 @@ def _with_any_callbacks(table: Value, member: Value) -> None:
     def release(block: Value, size: Value) -> None:
         code.only_if(has_none, lambda: syscalls.unmap_pages(block, size), lambda: given.release(block, size))
 
-    _follow_plan(table, arguments, member, runtime, _Callbacks(launch, allocate, release))
+    return _follow_plan(table, arguments, member, runtime, _Callbacks(launch, allocate, release))
 
 
 def _directly(table: Value) -> None:
@@ -166,7 +227,7 @@ def _directly_with_stack(table: Value) -> None:
     code.only_if(_from_runtime(table)[OBSERVE].is_null(), run, lambda: code.invoke("@first", [arguments]))
 
 
-def _second_convention(table: Value, member: Value) -> None:
+def _second_convention(table: Value, member: Value) -> Value:
     code = table.code
     callbacks, threads, tensors = (Value(code, name, "ptr") for name in ("%callbacks", "%threads", "%tensors"))
     thread_count = code.load(threads, "i32")
@@ -182,13 +243,11 @@ def _second_convention(table: Value, member: Value) -> None:
         )
 
     arguments = code.offset(with_sizes.select(callbacks, tensors), -1, "ptr")
-    _follow_plan(
-        table, arguments, member, _from_runtime(table), _Callbacks(launch, syscalls.map_pages, syscalls.unmap_pages)
-    )
+    return _follow_to_message(table, arguments, member, _Callbacks(launch, syscalls.map_pages, syscalls.unmap_pages))
 
 
-def _follow_plan(table: Value, arguments: Value, member: Value, runtime: list[Value], callbacks: _Callbacks) -> None:
-    """Each word that is set in `runtime` takes the place of the caller's callback."""
+def _follow_plan(table: Value, arguments: Value, member: Value, runtime: list[Value], callbacks: _Callbacks) -> Value:
+    """Gives whether the workspace was refused. Each word set in `runtime` takes the place of the caller's callback."""
     code, (launch, allocate, release) = table.code, callbacks
     team.observe(runtime[OBSERVE], table, 0)
     threads = plan.read_header(table, "threads")
@@ -197,7 +256,6 @@ def _follow_plan(table: Value, arguments: Value, member: Value, runtime: list[Va
     on_stack = code.stack(f"[{STACK_BYTES + ALIGNMENT} x i8]")
     (block,) = code.when(large & ~is_kept, lambda: [allocate(size)], [on_stack])
     (block,) = code.when(large & is_kept, lambda: [code.invoke(runtime[ALLOCATE].name, [size], "ptr")], [block])
-    syscalls.stop_if_null(block)
     workspace = code.offset(block, -block.convert("ptrtoint", "i64") & ALIGNMENT - 1, "i8")
 
     def on_threads() -> None:
@@ -209,6 +267,10 @@ def _follow_plan(table: Value, arguments: Value, member: Value, runtime: list[Va
             lambda: code.invoke(runtime[LAUNCH].name, [member, state, wanted], "i32"),
         )
 
-    code.only_if(threads > 1, on_threads, lambda: team.run_alone(table, arguments, workspace, runtime[OBSERVE]))
-    code.only_if(large & ~is_kept, lambda: release(block, size))
-    code.only_if(large & is_kept, lambda: code.invoke(runtime[RELEASE].name, [block]))
+    def run() -> None:
+        code.only_if(threads > 1, on_threads, lambda: team.run_alone(table, arguments, workspace, runtime[OBSERVE]))
+        code.only_if(large & ~is_kept, lambda: release(block, size))
+        code.only_if(large & is_kept, lambda: code.invoke(runtime[RELEASE].name, [block]))
+
+    code.only_if(~block.is_null(), run)
+    return block.is_null()

@@ -11,12 +11,15 @@ MOST_PIECES = 8
 
 
 class Header(NamedTuple):
-    runtime: int  # the distance to the address of the runtime's table; see `elf.SharedData`
     shared_bytes: int  # of the workspace, for all threads
     private_bytes: int  # of the workspace, for each thread
     threads: int  # the most that any step can use
     worthwhile_threads: int  # the most that are worth waking in the middle of a model
     steps: int
+    tensors: int = 0  # the count of the caller's, if the steps take one more, for a status
+    messages: int = 0  # the distance to a `failures.packed` table
+    runtime: int = 0  # the distance to the address of the runtime's table; see `elf.SharedData`
+    raiser: int = 0  # likewise, of the function that raises a failure
 
 
 class Step(NamedTuple):
@@ -37,8 +40,12 @@ def size_of(steps: int, places: int = 0) -> int:
     return 8 * (len(Header._fields) + steps * len(Step._fields) + places)
 
 
+def place_of(field: str) -> int:
+    return 8 * Header._fields.index(field)
+
+
 def read_header(plan: Value, field: str) -> Value:
-    return plan.code.load(plan.code.offset(plan, Header._fields.index(field), "i64"), "i64")
+    return plan.code.load(plan.code.offset(plan, place_of(field), "i8"), "i64")
 
 
 def read_step(plan: Value, number: Value, field: str) -> Value:

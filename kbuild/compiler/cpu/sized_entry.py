@@ -7,13 +7,13 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from kbuild.compiler.cpu import entry_points, plan, syscalls
+from kbuild.compiler.cpu import entry_points, failures, plan, syscalls
 from kbuild.compiler.cpu.elf import Image
 from kbuild.compiler.cpu.emit_module import LAUNCH_TICKS, Program
 from kbuild.compiler.cpu.link import link
 from kbuild.compiler.llvm import codegen
 from kbuild.compiler.llvm.builder import Code, Value
-from kbuild.compiler.llvm.index_math import Index, as_value, count
+from kbuild.compiler.llvm.index_math import Index, as_value
 from kbuild.compiler.llvm.sized_code import SizedCode
 from kbuild.compiler.llvm.target import Target
 from kbuild.compiler.passes.plan_memory import ALIGNMENT, STACK_BYTES
@@ -32,9 +32,13 @@ class Case(NamedTuple):
 
 
 def code_for(graph: Graph, target: Target) -> SizedCode:
-    """Every function has `%arguments`: the callbacks, the tensors, and then the sizes."""
-    tensors = len(graph.inputs) + len(graph.outputs)
+    """Every function has `%arguments`: the callbacks, the tensors with any status, and then the sizes."""
+    tensors = _tensors(graph.with_status_output())
     return SizedCode(target, lambda code, *place: code.load(_extent_address(code, tensors, *place), "i64"))
+
+
+def _tensors(graph: Graph) -> int:
+    return len(graph.inputs) + len(graph.outputs)
 
 
 def _extent_address(code: Code, tensors: int, argument: int, axis: int) -> Value:
@@ -45,40 +49,70 @@ def _extent_address(code: Code, tensors: int, argument: int, axis: int) -> Value
 
 def write_entries(code: SizedCode, name: str, graph: Graph, cases: Sequence[Case]) -> None:
     """A second case takes every sound call that the first does not. Without one, such a call's results are empty."""
-    code.lines += ["declare hidden void @follow(ptr, ptr)", "declare hidden void @print_number(i64)"]
-    code.function("void @sized(ptr %arguments)", lambda: _check_and_run(code, name, graph, cases))
-    code.function("void @second(ptr %tensors, ptr %sizes)", lambda: _without_callbacks(code, graph))
-    code.function("i32 @shapes(ptr %arguments)", lambda: _fill_in_shapes(code, graph), None, _QUICK_TO_COMPILE)
+    code.lines += [
+        f"declare hidden {x}" for x in ("i32 @follow(ptr, ptr)", "void @print_number(i64)", "ptr @raiser(ptr)")
+    ]
+    messages, given = (
+        code.table(list(failures.packed(failures.messages_of(name, graph))), "i8"),
+        [Value(code, "%given", "ptr")],
+    )
+    second = [Value(code, "%tensors", "ptr"), Value(code, "%sizes", "ptr")]
+
+    def define(header: str, body: Callable[[], Value], attributes: str = "") -> None:
+        code.function(header, body, None, attributes)
+
+    def run() -> Value:
+        return failures.message_at(messages, _check_and_run(code, name, graph, cases))
+
+    if graph.status:
+        define("ptr @run(ptr %arguments)", run)
+        define("ptr @checked(ptr %given)", lambda: _with_status(code, graph, "@run", "ptr"))
+        define("i32 @fill(ptr %arguments)", lambda: _fill_in_shapes(code, graph), _QUICK_TO_COMPILE)
+        define("i32 @shapes(ptr %given)", lambda: _with_status(code, graph, "@fill", "i32"), _QUICK_TO_COMPILE)
+    else:
+        define("ptr @checked(ptr %arguments)", run)
+        define("i32 @shapes(ptr %arguments)", lambda: _fill_in_shapes(code, graph), _QUICK_TO_COMPILE)
+    define("ptr @second_checked(ptr %tensors, ptr %sizes)", lambda: _without_callbacks(code, graph))
+    code.function("void @sized(ptr %given)", lambda: entry_points.raise_failure_of("@checked", given))
+    code.function(
+        "void @second(ptr %tensors, ptr %sizes)", lambda: entry_points.raise_failure_of("@second_checked", second)
+    )
 
 
 def sized_image(name: str, ir: str, target: Target) -> Image:
     common = entry_points.plan_follower(target._replace(fast_math=False))
-    start, head = len(common.code), plan.packed(plan.Header(0, 0, 0, 0, 0, 0), [])
+    start, head = len(common.code), plan.packed(plan.Header(0, 0, 0, 0, 0), [])
     placed = {symbol: place.start for symbol, place in common.functions.items()}
     own = link(codegen.object_code(ir, target), start + len(head), placed=placed)
-    symbols = {name: "second", f"{name}_sized": "sized", f"{name}_shapes": "shapes"}
+    symbols = {name: "second", **{f"{name}_{function}": function for function in ("sized", "checked", "shapes")}}
     exports = {symbol: own.functions[function] for symbol, function in symbols.items()}
-    return Image(target.arch, common.code + head + own.code, exports, entry_points.runtime_table(exports, start))
+    return Image(target.arch, common.code + head + own.code, exports, entry_points.runtime_data(exports, start))
 
 
-def _without_callbacks(code: Code, graph: Graph) -> None:
+def _without_callbacks(code: Code, graph: Graph) -> Value:
     """MindSpore's convention."""
-    tensors = len(graph.inputs) + len(graph.outputs)
+    tensors = _tensors(graph)
     arguments = code.stack(f"[{tensors + 2} x ptr]")
-
-    def copy(position: Index, _: list[Value]) -> None:
-        tensor = code.load(code.offset(Value(code, "%tensors", "ptr"), position, "ptr"), "ptr")
-        code.store(code.offset(arguments, position + 1, "ptr"), tensor)
-
     code.store(arguments, Value(code, "null", "ptr"))
-    count(code, 0, tensors, 1, copy)
+    entry_points.copy_pointers(code.offset(arguments, 1, "ptr"), Value(code, "%tensors", "ptr"), tensors)
     code.store(code.offset(arguments, 1 + tensors, "ptr"), Value(code, "%sizes", "ptr"))
-    code.invoke("@sized", [arguments])
+    return code.invoke("@checked", [arguments], "ptr")
+
+
+def _with_status(code: Code, graph: Graph, function: str, result: str) -> Value:
+    """Calls it with a status put in after the caller's tensors."""
+    given, end = Value(code, "%given", "ptr"), 1 + _tensors(graph)
+    arguments, status = code.stack(f"[{end + 2} x ptr]"), code.stack("i32")
+    code.store(status, code.constant(0, "i32"))
+    entry_points.copy_pointers(arguments, given, end)
+    code.store(code.offset(arguments, end, "ptr"), status)
+    code.store(code.offset(arguments, end + 1, "ptr"), code.load(code.offset(given, end, "ptr"), "ptr"))
+    return code.invoke(function, [arguments], result)
 
 
 def _fill_in_shapes(code: SizedCode, graph: Graph) -> Value:
     """Gives 1 if the inputs fit one another."""
-    inputs, tensors = len(graph.inputs), len(graph.inputs) + len(graph.outputs)
+    inputs, tensors = len(graph.inputs), _tensors(graph.with_status_output())
     for position, (declared, source) in enumerate(graph.outputs, inputs):
         for axis, extent in enumerate(declared.shape):
             if not is_known(extent):
@@ -90,28 +124,39 @@ def _fill_in_shapes(code: SizedCode, graph: Graph) -> Value:
     return (~code.broken(of_inputs)).convert("zext", "i32")
 
 
-def _check_and_run(code: SizedCode, name: str, graph: Graph, cases: Sequence[Case]) -> None:
-    """Only the first case's test is on the way of a usual call."""
-
-    def others() -> None:
-        code.only_if(code.broken(graph.conditions), lambda: _refuse(code, name, graph), run_second)
-
-    def run_second() -> None:
-        for case in cases[1:]:
-            _by_plan(code, case.program)
-
-    code.only_if(code.broken(cases[0].conditions), lambda: _aside(code, others), lambda: _run(code, cases[0].program))
+def _either(code: Code, condition: Value, if_true: Callable[[], Value], if_false: Callable[[], Value]) -> Value:
+    result = code.stack("i32")
+    code.only_if(condition, lambda: code.store(result, if_true()), lambda: code.store(result, if_false()))
+    return code.load(result, "i32")
 
 
-def _aside(code: Code, body: Callable[[], None]) -> None:
+def _check_and_run(code: SizedCode, name: str, graph: Graph, cases: Sequence[Case]) -> Value:
+    """Gives the number of the failure, or 0. Only the first case's test is on the way of a usual call."""
+
+    def others() -> Value:
+        return _either(code, code.broken(graph.conditions), lambda: _refuse(code, name, graph), run_second)
+
+    def run_second() -> Value:
+        return _by_plan(code, cases[1].program) if cases[1:] else code.constant(0, "i32")
+
+    is_unusual = code.broken(cases[0].conditions)
+    failure = _either(code, is_unusual, lambda: _aside(code, others), lambda: _run(code, cases[0].program))
+    if not graph.status:
+        return failure
+    status = code.load(code.offset(Value(code, "%arguments", "ptr"), 1 + _tensors(graph), "ptr"), "ptr")
+    return (failure > 0).select(failure, failures.number_of(code.constant(False, "i1"), code.load(status, "i32")))
+
+
+def _aside(code: Code, body: Callable[[], Value]) -> Value:
     """In a function of its own, for code whose speed does not count."""
     name = code.fresh("@aside")
-    code.function(f"void {name}(ptr %arguments)", body, attributes=_QUICK_TO_COMPILE)
-    code.invoke(name, [Value(code, "%arguments", "ptr")])
+    code.function(f"i32 {name}(ptr %arguments)", body, None, _QUICK_TO_COMPILE)
+    return code.invoke(name, [Value(code, "%arguments", "ptr")], "i32")
 
 
-def _refuse(code: Code, name: str, graph: Graph) -> None:
-    parts: list[str | Value] = [f"kbuild: error: the kernel {name} was given sizes that do not fit one another:"]
+def _refuse(code: Code, name: str, graph: Graph) -> Value:
+    """Prints the sizes, which a failure's fixed message cannot hold."""
+    parts: list[str | Value] = [f"kbuild: the kernel {name} was given these sizes:"]
     for tensor in graph.inputs[:_MOST_SHAPES_SHOWN]:
         for axis, extent in enumerate(tensor.shape):
             parts += [", " if axis else " [", str(extent) if is_known(extent) else as_value(code, extent)]
@@ -121,30 +166,31 @@ def _refuse(code: Code, name: str, graph: Graph) -> None:
             syscalls.print_error(code, "".join(map(str, run)))
         else:
             code.invoke("@print_number", [x for x in run if isinstance(x, Value)])
-    syscalls.exit_with_failure(code)
+    return code.constant(failures.SIZES_FAILURE, "i32")
 
 
-def _run(code: Code, program: Program) -> None:
+def _run(code: Code, program: Program) -> Value:
     """A small call skips the plan, which would take longer than its steps."""
     arguments, needed = Value(code, "%arguments", "ptr"), program.shared_bytes + program.private_bytes
 
-    def directly() -> None:
+    def directly() -> Value:
         shared = code.stack(f"[{STACK_BYTES} x i8]", ALIGNMENT) if needed != 0 else arguments
         private, alone = code.offset(shared, program.shared_bytes, "i8"), [code.constant(n, "i64") for n in (0, 1)]
         for step in program.steps:
             code.invoke(f"@{step.name}", [arguments, shared, private, *alone, Value(code, "null", "ptr")])
+        return code.constant(0, "i32")
 
     is_small = (as_value(code, program.shared_ticks) < LAUNCH_TICKS) & (as_value(code, needed) <= STACK_BYTES)
-    code.only_if(is_small, directly, lambda: _aside(code, lambda: _by_plan(code, program)))
+    return _either(code, is_small, directly, lambda: _aside(code, lambda: _by_plan(code, program)))
 
 
-def _by_plan(code: Code, program: Program) -> None:
+def _by_plan(code: Code, program: Program) -> Value:
     table = code.stack(f"[{plan.size_of(len(program.steps))} x i8]")
     sizes = (program.shared_bytes, program.private_bytes)
-    words: list[Index] = [*plan.Header(0, *sizes, program.threads, program.worthwhile_threads, len(program.steps))]
+    words: list[Index] = [*plan.Header(*sizes, program.threads, program.worthwhile_threads, len(program.steps))]
     for step in program.steps:
         distance = Value(code, f"@{step.name}", "ptr").convert("ptrtoint", "i64") - table.convert("ptrtoint", "i64")
         words += [distance, step.threads, step.pieces, 0]
     for position, word in enumerate(words):
         code.store(code.offset(table, position, "i64"), as_value(code, word))
-    code.invoke("@follow", [table, Value(code, "%arguments", "ptr")])
+    return code.invoke("@follow", [table, Value(code, "%arguments", "ptr")], "i32") * failures.MEMORY_FAILURE

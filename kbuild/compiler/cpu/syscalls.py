@@ -19,6 +19,8 @@ _NUMBERS = {
         "getpid": 39,
         "openat": 257,
         "close": 3,
+        "sched_setaffinity": 203,
+        "sched_getaffinity": 204,
     },
     "aarch64": {
         "mmap": 222,
@@ -31,12 +33,15 @@ _NUMBERS = {
         "getpid": 172,
         "openat": 56,
         "close": 57,
+        "sched_setaffinity": 122,
+        "sched_getaffinity": 123,
     },
 }
 _READ_WRITE, _PRIVATE_ANONYMOUS, _HUGE_PAGES = 3, 0x22, 14
 _FUTEX_WAIT, _FUTEX_WAKE = 128, 129  # within one process
 _HERE, _WRITE_NEW, _OWNER_ONLY = -100, 0o2000301, 0o600  # AT_FDCWD; O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC
 _MOST_DIGITS = 20
+_CORE_MASK_BYTES = 1024
 
 
 def _system_call(code: Code, name: str, *arguments: Value | int) -> Value:
@@ -117,6 +122,19 @@ def print_number(number: Value) -> None:
     _system_call(code, "write", 2, code.offset(digits, first, "i8"), _MOST_DIGITS - first)
 
 
-def stop_if_null(pointer: Value) -> None:
-    """A kernel cannot report a failure, and to return would pass garbage on as a result."""
-    pointer.code.only_if(pointer.is_null(), pointer.code.trap)
+def print_text(text: Value) -> None:
+    """To standard error, up to its NUL."""
+    code = text.code
+
+    def one_more(lengths: list[Value]) -> tuple[list[Value], Value]:
+        return [lengths[0] + 1], ~code.load(code.offset(text, lengths[0], "i8"), "i8").equals(0)
+
+    (length,) = code.repeat([code.constant(0, "i64")], one_more)
+    _system_call(code, "write", 2, text, length - 1)
+
+
+def follow_main_threads_cores(code: Code) -> None:
+    """Lets the calling thread run wherever the process's main thread may."""
+    mask = code.stack(f"[{_CORE_MASK_BYTES} x i8]")
+    size = _system_call(code, "sched_getaffinity", process_id(code), _CORE_MASK_BYTES, mask)
+    code.only_if(size > 0, lambda: _system_call(code, "sched_setaffinity", 0, size, mask))

@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from kbuild.compiler.cuda.kernel import Source, define_entry, symbol_for
 from kbuild.compiler.cuda.target import WARP, UnfitError
@@ -52,7 +53,9 @@ def write_dynamic_kernel(name: str, graph: Graph, target: Target) -> Source:
     define_entry(code, symbol, parameters, _THREADS, body)
     largest = max(range(len(tensors)), key=lambda n: (written[n].count(UNKNOWN), abs(math.prod(written[n]))))
     facts = {"hostShapes": shapes, "deviceShapes": shapes, "targetInfo": ""}
-    blocks = ["*".join(shapes[largest]), 4 * _THREADS]
+    blocks: int | list[Any] = ["*".join(shapes[largest]), 4 * _THREADS]
+    if UNKNOWN not in written[largest]:
+        blocks = max(1, -(-tensors[largest].size // (4 * _THREADS)))
     return Source(code.text(), symbol, parameters, blocks, _THREADS, 0, 0, ["dynamic"], facts)
 
 

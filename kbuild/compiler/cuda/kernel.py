@@ -62,7 +62,7 @@ def define_entry(code: Code, symbol: str, parameters: Sequence[str], threads: in
 
 def write_kernel(name: str, graph: Graph, target: Target) -> Source:
     """The parameters are the inputs, the outputs, and a workspace if there is one. Raises `UnfitError`."""
-    code, plan = Code(target), plan_launch(graph, target.fast_math)
+    code, plan = Code(target), plan_launch(graph.with_check_outputs(), target.fast_math)
     offsets, workspace_bytes = plan_memory.place([plan.in_workspace])
     written = {graph.inputs[position].nbytes for position in graph.writes}
     # What no store can reach may be read through the read-only cache.
@@ -79,8 +79,10 @@ def write_kernel(name: str, graph: Graph, target: Target) -> Source:
 
     def body() -> Thread:
         used = [x for stage in plan.stages for x in (*writes_of(stage), *(buffer for buffer, _ in reads_of(stage)))]
-        pointers = {x: pointer(x) for x in dict.fromkeys(used) if x.argument is not None or x in offsets}
-        thread = Thread(code, plan.threads, _index_type(plan, used), pointers)
+        checks = {x for x in used if x.argument is not None and x.argument >= len(graph.inputs) + len(graph.outputs)}
+        placed = (x for x in dict.fromkeys(used) if (x.argument is not None or x in offsets) and x not in checks)
+        thread = Thread(code, plan.threads, _index_type(plan, used), {x: pointer(x) for x in placed})
+        thread.checks = checks
         for launch, end in zip(plan.launches, ends):
             _emit_blocks(thread, launch, end - launch.blocks, len(ends) == 1)
         return thread

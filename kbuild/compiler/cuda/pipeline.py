@@ -11,12 +11,13 @@ from kbuild.compiler.llvm import codegen
 from kbuild.compiler.llvm.target import Target
 from kbuild.description import Description
 from kbuild.description.signature import signature_of
+from kbuild.release import KERNEL_FORMAT
 
 
 def source_of(description: Description, target: Target) -> Source:
     """Raises `UnfitError`."""
     assert description.graph
-    write = write_dynamic_kernel if description.dynamic else write_kernel
+    write = write_dynamic_kernel if description.is_called_with_sizes else write_kernel
     return write(description.name, description.graph.without_echoes(), target)
 
 
@@ -35,6 +36,7 @@ def files_of(
         **{"threadIdx.x": source.threads, "threadIdx.y": 1, "threadIdx.z": 1},
         **({"workspace": {"num": 1, "size": [source.workspace_bytes]}} if source.workspace_bytes else {}),
         **source.facts,
+        "kbuildFormat": KERNEL_FORMAT,
         "schedules": source.schedules,
         "signature": signature_of(description.graph.without_echoes()),
         "numerics": "fast" if target.fast_math else "exact",

@@ -75,6 +75,9 @@ class Point:
         return last == 1 and is_aligned and buffer not in self._places
 
     def store(self, store: Store, x: Value) -> None:
+        if store.buffer in self._thread.checks:
+            self._thread.only_if(x.any(), self._thread.code.trap)
+            return
         x = conversions.to_stored(x)
         if x.lanes == 1 or self._is_one_access(store.buffer, store.access):
             self._thread.store(self._address(store.buffer, store.access), x)

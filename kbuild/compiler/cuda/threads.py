@@ -17,6 +17,7 @@ class Thread:
         """`threads` is the size of a block."""
         self.code, self.threads, self.index_type = code, threads, index_type
         self.pointers = dict(pointers)
+        self.checks: set[Buffer] = set()  # these have no memory: to store a true value in one is to trap
         self.shared_bytes = self._shared_in_use = 0
         self.number, self.block = (self.register(name) for name in ("tid", "ctaid"))
 

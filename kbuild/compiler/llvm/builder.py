@@ -291,6 +291,11 @@ class Code:
         )
         self.lines, self._prologue = outer
 
+    def jump_to(self, function: Value, operands: Sequence[Value]) -> None:
+        """Ends this function, whose parameters must be of the operands' types. The other returns to its caller."""
+        call = f"musttail call void {function.name}({', '.join(map(str, operands))})"
+        self.lines.append(f"{call}\nret void\n{self.fresh('unreached')}:")
+
     def trap(self) -> None:
         self.call("llvm.trap", (), "void")
 

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from kbuild.compiler.llvm import conversions, vector_memory
-from kbuild.compiler.llvm.builder import Value
+from kbuild.compiler.llvm.builder import Value, bits_of
 from kbuild.compiler.llvm.index_math import Index
 from kbuild.compiler.llvm.math import FAST_FUNCTIONS, FUNCTIONS, constant_power
 from kbuild.description.dtypes import BOOL, DType, Number
@@ -95,6 +95,11 @@ def _float_sign(x: Value) -> Value:
     return (x > 0).select(1, (x < 0).select(-1, x + 0.0))
 
 
+def _is_minus_zero(x: Value) -> Value:
+    bits = bits_of(x.element)
+    return x.convert("bitcast", f"i{bits}").equals(-(1 << bits - 1))
+
+
 _ON_FLOATS: dict[str, Callable[..., Value]] = {
     "Add": operator.add,
     "Sub": operator.sub,
@@ -113,6 +118,7 @@ _ON_FLOATS: dict[str, Callable[..., Value]] = {
     "Round": lambda x: x.intrinsic("roundeven"),
     "IsNan": lambda x: x.compare("uno", x),
     "IsInf": lambda x: x.intrinsic("fabs").equals(math.inf),
+    "IsMinusZero": _is_minus_zero,
     "IsFinite": lambda x: x.intrinsic("fabs") < math.inf,
 }
 

@@ -4,6 +4,7 @@ from kbuild.description.rules import (  # noqa: F401
     activations,
     convolutions,
     elementwise,
+    indexing,
     layers,
     layout,
     optimizers,

@@ -28,11 +28,6 @@ def _gelu_gate(x: Term) -> Term:
     return 1 / (1 + (-2 * _GELU_SCALE * (x + _GELU_CUBIC * x * x * x)).apply("Exp"))
 
 
-def _silu_slope(x: Term) -> Term:
-    gate = sigmoid(x)
-    return gate * (1 + x * (1 - gate))
-
-
 @rule("ReLU", "Relu")
 def _relu(call: Call) -> Tensor:
     return call.b.apply("Maximum", *call.tensors(1), 0)
@@ -53,12 +48,12 @@ def _relu6_grad(call: Call, dy: Term, x: Term) -> Term:
     return (x > 0).apply("And", x.apply("LessEqual", 6)).choose(dy, 0)
 
 
-@formula("LeakyReLUExt", parameters=1)
+@formula("LeakyReLUExt", parameters=1, reads="negative_slope")
 def _leaky_relu(call: Call, x: Term) -> Term:
     return (x < 0).choose(x * scalar(call, "negative_slope", 1, 0.01), x)
 
 
-@formula("Elu", "EluExt", parameters=1)
+@formula("Elu", "EluExt", parameters=1, reads="alpha")
 def _elu(call: Call, x: Term) -> Term:
     return (x > 0).choose(x, x.apply("Expm1") * scalar(call, "alpha", 1, 1))
 
@@ -76,12 +71,13 @@ def _gelu_grad(call: Call, dy: Term, x: Term, y: Term) -> Term:
 
 @formula("FastGeLU", "FastGelu")
 def _fast_gelu(call: Call, x: Term) -> Term:
-    return x * sigmoid(_FAST_GELU_SCALE * x)
+    return x.apply("IsInf").choose(math.nan, x * sigmoid(_FAST_GELU_SCALE * x))  # as MindSpore's formula gives
 
 
 @formula("FastGeLUGrad", "FastGeluGrad")
 def _fast_gelu_grad(call: Call, dy: Term, x: Term) -> Term:
-    return dy * _silu_slope(_FAST_GELU_SCALE * x)
+    gate = sigmoid(scaled := _FAST_GELU_SCALE * x)
+    return dy * (gate * (1 + scaled * (1 - gate)))
 
 
 @formula("Sigmoid")
@@ -101,15 +97,16 @@ def _silu(call: Call, x: Term) -> Term:
 
 @formula("SiLUGrad")
 def _silu_grad(call: Call, dy: Term, x: Term) -> Term:
-    return dy * _silu_slope(x)
+    gate = sigmoid(x)
+    return dy * gate + x * dy * gate * (1 - gate)  # in MindSpore's order, which decides what an infinite `dy` gives
 
 
 @formula("Softplus")
 def _softplus(call: Call, x: Term) -> Term:
-    return softplus(x)
+    return softplus(x.apply("Minimum", math.inf))  # MindSpore takes NaN for infinity here
 
 
-@formula("SoftplusExt", parameters=2)
+@formula("SoftplusExt", parameters=2, reads="beta threshold")
 def _scaled_softplus(call: Call, x: Term) -> Term:
     beta = scalar(call, "beta", 1, 1)
     scaled = x * beta
@@ -118,7 +115,7 @@ def _scaled_softplus(call: Call, x: Term) -> Term:
 
 @formula("SoftplusGrad")
 def _softplus_grad(call: Call, dy: Term, x: Term) -> Term:
-    return dy * sigmoid(x)
+    return dy * sigmoid(x.apply("Maximum", -math.inf))  # and here for minus infinity
 
 
 @formula("Softsign")
@@ -146,7 +143,7 @@ def _hard_swish_grad(call: Call, dy: Term, x: Term) -> Term:
     return (x < -3).choose(0, (x > 3).choose(dy, dy * (2 * x + 3) / 6))
 
 
-@formula("HShrink", parameters=1)
+@formula("HShrink", parameters=1, reads="lambd")
 def _hard_shrink(call: Call, x: Term) -> Term:
     return (x.apply("Abs") > scalar(call, "lambd", 1, 0.5)).choose(x, 0)
 
@@ -166,7 +163,7 @@ def _rsqrt_grad(call: Call, y: Term, dy: Term) -> Term:
     return y * y * y * -0.5 * dy
 
 
-@formula("DropoutGrad")
+@formula("DropoutGrad", reads="keep_prob")
 def _dropout_grad(call: Call, dy: Term, mask: Term) -> Term:
     return dy * mask / call.number("keep_prob")
 
@@ -187,6 +184,6 @@ def _add_product(call: Call, x: Term, first: Term, second: Term, scale: Term) ->
     return x + first * second * scale
 
 
-@formula("AddExt", "SubExt", integers=True, parameters=1)
+@formula("AddExt", "SubExt", integers=True, parameters=1, reads="alpha")
 def _add_scaled(call: Call, x: Term, y: Term) -> Term:
     return x.apply(call.op.name.removesuffix("Ext"), y * scalar(call, "alpha", 2, 1))

@@ -1,13 +1,14 @@
 """What a rule is given, and the table of rules."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kbuild.description.dtypes import DType
 from kbuild.description.errors import InvalidOpError, UnsupportedOpError
 from kbuild.description.graph import Shape, Tensor
 from kbuild.description.json_reader import WrittenOp, constant_elements, dtype_of
+from kbuild.description.rules.attributes import Attributes
 
 if TYPE_CHECKING:
     from kbuild.description.translate import Translation
@@ -16,7 +17,9 @@ if TYPE_CHECKING:
 class Call:
     """One written op. Its parameters are attributes up to format version 1, and constant operands in version 2."""
 
-    def __init__(self, op: WrittenOp, translation: "Translation") -> None:
+    def __init__(self, op: WrittenOp, translation: "Translation", declared: Attributes | None = None) -> None:
+        """With `declared`, no other attribute may be read."""
+        self._declared = declared
         self.op = op
         self.translation = translation
         self.b = translation.builder
@@ -48,10 +51,17 @@ class Call:
             raise InvalidOpError(f"takes {count} input{'s' * (count != 1)}, but has {len(self.op.inputs)}")
         return [self.tensor(position) for position in range(count)]
 
+    def attribute(self, name: str, default: Any = None) -> Any:
+        assert not self._declared or name in self._declared.read, f"the rule for {self.op.name} must declare {name!r}"
+        return self.op.attrs.get(name, default)
+
+    def has(self, name: str) -> bool:
+        return self.attribute(name) is not None
+
     def parameter(self, name: str, position: int | None = None, default: Any = None) -> Any:
         """The operand at `position` if there is one, else the attribute, else the default."""
         if position is None or position >= len(self.op.inputs):
-            value = self.op.attrs.get(name, default)
+            value = self.attribute(name, default)
             if value is None:
                 raise InvalidOpError(f"lacks its {name!r}")
             return value
@@ -85,15 +95,28 @@ class Call:
         return number
 
 
-Rule = Callable[[Call], Tensor | Sequence[Tensor]]
+Expansion = Callable[[Call], Tensor | Sequence[Tensor]]
+
+
+class Rule(NamedTuple):
+    expand: Expansion
+    attributes: Attributes
+
+
 RULES: dict[str, Rule] = {}
 
 
-def rule(*names: str) -> Callable[[Rule], Rule]:
-    """Registers a rule. Its results are then checked against the declared shapes and cast to the declared types."""
+def rule(
+    *names: str, reads: str = "", ignores: str = "", fixed: Mapping[str, object] | None = None
+) -> Callable[[Expansion], Expansion]:
+    """Registers a rule. Its results are then checked against the declared shapes and cast to the declared types.
 
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names, function))
+    `reads` and `ignores` hold names of attributes, with spaces between; see `Attributes`.
+    """
+
+    def register(function: Expansion) -> Expansion:
+        attributes = Attributes(frozenset(reads.split()), frozenset(ignores.split()), fixed or {})
+        RULES.update(dict.fromkeys(names, Rule(function, attributes)))
         return function
 
     return register

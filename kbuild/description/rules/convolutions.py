@@ -24,15 +24,21 @@ from kbuild.description.sizes import hint
 
 _SAME = ("same", "SAME", 1)
 _LARGE_WEIGHTS, _MOST_TAPS = 1 << 15, 25
+_convolution = functools.partial(
+    rule,
+    reads="stride dilation pad_mode pad pad_list group groups format data_format",
+    ignores="kernel_size out_channel dst_type",
+    fixed={"mode": 1},
+)
 
 
 def _slides(call: Call, shape: Shape, window: Shape) -> list[Slide]:
     slides = slides_of(shape, window, height_and_width(call, "stride"), height_and_width(call, "dilation"))
     # A layer that has met two image sizes keeps the last one's `pad_list`. Only the CPU's own op ignores it.
-    trusts_list = "pad_list" in call.op.attrs and call.translation.process != "cpu"
-    if call.op.attrs.get("pad_mode") in _SAME and not trusts_list:
+    trusts_list = call.has("pad_list") and call.translation.process != "cpu"
+    if call.attribute("pad_mode") in _SAME and not trusts_list:
         return [slide.padded_to_keep_size() for slide in slides]
-    sides = call.integers("pad_list" if "pad_list" in call.op.attrs else "pad", default=0)
+    sides = call.integers("pad_list" if call.has("pad_list") else "pad", default=0)
     if len(sides) not in (1, 4):
         raise InvalidOpError("the padding must hold 1 or 4 integers")
     top, bottom, left, right = (sides * 4)[:4]
@@ -86,7 +92,7 @@ def _by_channel(b: Builder, x: Tensor, rows: int) -> Tensor:
     return b.reshape(b.transpose(b.reshape(x, (rows, taps, channels)), (0, 2, 1)), (rows, channels * taps))
 
 
-@rule("Conv2D")
+@_convolution("Conv2D")
 def _conv2d(call: Call) -> Tensor:
     b, x, weights = call.b, image(call, 0), image(call, 1)
     slides, groups = _slides(call, x.shape, weights.shape[1:3]), _groups(call, x.shape[3], weights.shape)
@@ -102,7 +108,7 @@ def _conv2d(call: Call) -> Tensor:
     return as_written(call, result)
 
 
-@rule("Conv2DBackpropInput", "Conv2DTranspose")
+@_convolution("Conv2DBackpropInput", "Conv2DTranspose")
 def _input_gradient(call: Call) -> Tensor:
     b, dy, weights = call.b, call.b.widen(image(call, 0)), image(call, 1)
     shape = image_shape(call, call.shape if UNKNOWN in call.declared_shape[1:] else call.declared_shape)
@@ -152,7 +158,7 @@ def _from_patches(b: Builder, dy: Tensor, weights: Tensor) -> Tensor:
     return b.reshape(pixels, (batch, down * tall, across * wide, channels))
 
 
-@rule("Conv2DBackpropFilter")
+@_convolution("Conv2DBackpropFilter")
 def _weight_gradient(call: Call) -> Tensor:
     b, dy, x, shape = call.b, call.b.widen(image(call, 0)), image(call, 1), image_shape(call, call.shape)
     (outputs, tall, wide, inputs), groups = shape, _groups(call, x.shape[3], shape)

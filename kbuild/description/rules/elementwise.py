@@ -5,13 +5,15 @@ import functools
 from kbuild.description.builder import Builder
 from kbuild.description.dtypes import BOOL, FLOAT32, FLOAT64, UINT8, promote
 from kbuild.description.errors import InvalidOpError, UnsupportedOpError
-from kbuild.description.graph import COMPARISONS, FLOAT_TESTS, ROUNDING, TRANSCENDENTAL, Tensor
+from kbuild.description.graph import COMPARISONS, ROUNDING, TRANSCENDENTAL, Tensor
 from kbuild.description.rules.call import Call, rule
 from kbuild.description.rules.division import divide, divide_on_gpu, power, remainder
 from kbuild.description.rules.fractal import operands
+from kbuild.description.rules.means import centring_mean
 
 _ALIASES = {"TensorAdd": "Add", "Muls": "Mul", "TruncateMod": "Mod", "Rint": "Round"}
 _ALIASES |= {"Acos": "ACos", "AcoshExt": "Acosh", "AsinhExt": "Asinh"}
+_OF_OPERANDS = "x_shape y_shape data_format"  # early releases repeat what the operands declare
 
 _ROUNDING_MODES = {"RealDiv": (None, "None", 0, [0]), "TruncateDiv": ("trunc", 1, [1]), "FloorDiv": ("floor", 2, [2])}
 
@@ -50,20 +52,21 @@ def _squared_norm(b: Builder, real: Tensor, imaginary: Tensor) -> Tensor:
     return b.apply("Add", b.apply("Mul", real, real), b.apply("Mul", imaginary, imaginary))
 
 
-@rule("Add", "TensorAdd", "Sub", "Mul", "Muls", "TruncateMod", "Maximum", "Minimum")
+@rule("Add", "TensorAdd", "Sub", "Mul", "Muls", "TruncateMod", "Maximum", "Minimum", ignores=_OF_OPERANDS)
 def _binary(call: Call) -> Tensor:
-    return arithmetic(call.b, _ALIASES.get(call.op.name, call.op.name), *_promoted(call, 2))
+    name, (left, right) = _ALIASES.get(call.op.name, call.op.name), _promoted(call, 2)
+    return (name == "Mul" and centring_mean(call, left, right)) or arithmetic(call.b, name, left, right)
 
 
-@rule("Div", "RealDiv", "TruncateDiv", "FloorDiv")
+@rule("Div", "RealDiv", "TruncateDiv", "FloorDiv", ignores=_OF_OPERANDS)
 def _divide(call: Call) -> Tensor:
     return _quotient(call, call.op.name, *_promoted(call, 2))
 
 
-@rule("DivMod")
+@rule("DivMod", reads="rounding_mode")
 def _divide_and_round(call: Call) -> Tensor:
     """Despite its name, it gives no remainder."""
-    mode = call.parameter("rounding_mode", 2, 0) if len(call.op.inputs) > 2 else call.op.attrs.get("rounding_mode")
+    mode = call.parameter("rounding_mode", 2, 0) if len(call.op.inputs) > 2 else call.attribute("rounding_mode")
     name = next((name for name, modes in _ROUNDING_MODES.items() if mode in modes), None)
     if name is None:
         raise UnsupportedOpError("is defined only with the rounding modes 'trunc' and 'floor', or none")
@@ -92,7 +95,7 @@ def _power(call: Call) -> Tensor:
     return power(call.b, *_promoted(call, 2))
 
 
-@rule("AddN")
+@rule("AddN", ignores="n N")
 def _add_all(call: Call) -> Tensor:
     tensors = _promoted(call, max(1, len(call.op.inputs)))
     return functools.reduce(functools.partial(arithmetic, call.b, "Add"), tensors)
@@ -117,7 +120,7 @@ def _unary(call: Call) -> Tensor:
     return b.apply(name, x)
 
 
-@rule("Sqrt", "Acos", "AcoshExt", "AsinhExt", *TRANSCENDENTAL)
+@rule("Sqrt", "Acos", "AcoshExt", "AsinhExt", *TRANSCENDENTAL, fixed={"base": -1, "scale": 1, "shift": 0})
 def _float_function(call: Call) -> Tensor:
     name = _ALIASES.get(call.op.name, call.op.name)
     return call.b.apply(name, *_floats(call, 2 if name == "Atan2" else 1))
@@ -135,7 +138,7 @@ def _reciprocal(call: Call) -> Tensor:
     return arithmetic(call.b, "Div", call.b.constant([1], x.dtype), x)
 
 
-@rule("Rint", *ROUNDING)
+@rule("Rint", *ROUNDING, reads="decimals")
 def _round(call: Call) -> Tensor:
     b, name, x = call.b, _ALIASES.get(call.op.name, call.op.name), call.tensor(0)
     decimals = call.integer("decimals", 1, 0)
@@ -147,7 +150,7 @@ def _round(call: Call) -> Tensor:
     return b.apply(back, b.apply(name, b.apply(there, b.widen(x), scale)), scale)
 
 
-@rule(*FLOAT_TESTS)
+@rule("IsNan", "IsInf", "IsFinite")
 def _float_test(call: Call) -> Tensor:
     (x,) = call.tensors(1)
     return call.b.apply(call.op.name, call.b.cast(x, FLOAT32) if x.dtype.kind in "biu" else x)
@@ -190,7 +193,7 @@ def _compare_and_select(call: Call) -> Tensor:
     return call.b.select(condition, if_true, if_false)
 
 
-@rule("Cast", "Identity", "IdentityMath", "TensorMove")
+@rule("Cast", "Identity", "IdentityMath", "TensorMove", ignores="dst_type DstT SrcT dtype")
 def _convert(call: Call) -> Tensor:
     x = call.tensor(0)
     divided = call.translation.integer_quotients.get(call.op.inputs[0].name)

@@ -107,13 +107,15 @@ def scalar(call: Call, name: str, position: int, default: float | None = None) -
 Formula = Callable[..., Term | tuple[Term, ...]]
 
 
-def formula(*names: str, integers: bool = False, parameters: int = 0) -> Callable[[Formula], Formula]:
+def formula(
+    *names: str, integers: bool = False, parameters: int = 0, reads: str = "", ignores: str = ""
+) -> Callable[[Formula], Formula]:
     """Registers `function(call, *operands)`. Up to `parameters` more operands may follow, which it reads itself."""
 
     def register(function: Formula) -> Formula:
         count = function.__code__.co_argcount - 1
 
-        @rule(*names)
+        @rule(*names, reads=reads, ignores=ignores)
         def expand(call: Call) -> list[Tensor]:
             has_parameters = count < len(call.op.inputs) <= count + parameters
             tensors = [call.tensor(position) for position in range(count)] if has_parameters else operands(call, count)

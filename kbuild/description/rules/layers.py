@@ -7,6 +7,8 @@ from kbuild.description.graph import Shape, Tensor
 from kbuild.description.rules.activations import sigmoid, softplus
 from kbuild.description.rules.call import Call, rule
 from kbuild.description.rules.formula import Term, formula, lowest, scalar
+from kbuild.description.rules.means import precise_mean
+from kbuild.description.rules.windows import NHWC
 from kbuild.description.sizes import UnknownSizeError, is_known
 
 _LAYER_NORM_GRAD_EPSILON = 1e-12  # whatever the forward op used
@@ -22,7 +24,7 @@ def _log_softmax(x: Term, axes: list[int]) -> Term:
     return shifted - shifted.apply("Exp").sum(axes).apply("Log")
 
 
-@formula("Softmax", parameters=1)
+@formula("Softmax", parameters=1, reads="axis")
 def _softmax(call: Call, x: Term) -> Term:
     axes = call.integers("axis", 1, -1)
     powers = _shifted(x, axes).apply("Exp")
@@ -32,17 +34,17 @@ def _softmax(call: Call, x: Term) -> Term:
     return powers * (1 / total)
 
 
-@formula("SoftmaxGradExt")
+@formula("SoftmaxGradExt", reads="axis", ignores="keep_dims")
 def _softmax_grad(call: Call, dy: Term, y: Term, scale: Term) -> Term:
     return (dy - (dy * y).sum(call.integers("axis"))) * y * scale
 
 
-@formula("LogSoftmax", parameters=1)
+@formula("LogSoftmax", parameters=1, reads="axis")
 def _log_softmax_along_axis(call: Call, x: Term) -> Term:
     return _log_softmax(x, call.integers("axis", 1, -1))
 
 
-@formula("LogSoftmaxGrad", parameters=1)
+@formula("LogSoftmaxGrad", parameters=1, reads="axis")
 def _log_softmax_grad(call: Call, y: Term, dy: Term) -> Term:
     return dy - y.apply("Exp") * dy.sum(call.integers("axis", 2, -1))
 
@@ -67,17 +69,17 @@ def _axes_from(call: Call, name: str, position: int, x: Term) -> range:
     return range(normal_axis(call.integer(name, position, 1), x.rank), x.rank)
 
 
-@formula("LayerNorm", parameters=3)
+@formula("LayerNorm", parameters=3, reads="begin_norm_axis epsilon", ignores="begin_params_axis")
 def _layer_norm(call: Call, x: Term, gamma: Term, beta: Term) -> tuple[Term, Term, Term]:
     axes = _axes_from(call, "begin_norm_axis", 3, x)
-    mean = x.mean(axes)
+    mean = x.mean(axes) if call.is_for_gpu else Term(call.b, precise_mean(call.b, x.tensor, tuple(axes)))
     centred = x - mean
     variance = (centred * centred).mean(axes)
     scale = 1 / (variance + scalar(call, "epsilon", 5, 1e-7)).apply("Sqrt")
     return centred * scale * gamma + beta, mean, variance
 
 
-@formula("LayerNormGrad", parameters=2)
+@formula("LayerNormGrad", parameters=2, reads="begin_norm_axis begin_params_axis epsilon")
 def _layer_norm_grad(call: Call, x: Term, dy: Term, variance: Term, mean: Term, gamma: Term) -> tuple[Term, ...]:
     axes, batch = _axes_from(call, "begin_norm_axis", 5, x), range(_axes_from(call, "begin_params_axis", 6, x).start)
     scale = 1 / (variance + call.number("epsilon", default=_LAYER_NORM_GRAD_EPSILON)).apply("Sqrt")
@@ -87,17 +89,17 @@ def _layer_norm_grad(call: Call, x: Term, dy: Term, variance: Term, mean: Term, 
 
 
 def _channel_axis(call: Call, x: Term) -> int:
-    layout = call.op.attrs.get("data_format", call.op.attrs.get("format"))
-    return normal_axis(-1 if "NHWC" in (layout, call.op.inputs[0].format) else 1, x.rank)
+    layout = call.attribute("data_format", call.attribute("format"))
+    return normal_axis(-1 if layout in NHWC or call.op.inputs[0].format in NHWC else 1, x.rank)
 
 
-@formula("BiasAdd", integers=True)
+@formula("BiasAdd", integers=True, reads="data_format format")
 def _add_bias(call: Call, x: Term, bias: Term) -> Term:
     shape = with_extent((1,) * x.rank, _channel_axis(call, x), bias.tensor.size)
     return x + Term(call.b, call.b.reshape(bias.tensor, shape))
 
 
-@formula("BiasAddGrad", integers=True)
+@formula("BiasAddGrad", integers=True, reads="data_format format")
 def _bias_grad(call: Call, dy: Term) -> Term:
     return dy.sum(set(range(dy.rank)) - {_channel_axis(call, dy)})
 
@@ -111,7 +113,7 @@ def _summed_to(x: Term, shape: Shape) -> Term:
     return x.sum(axes)
 
 
-@formula("MaximumGrad", "MinimumGrad", integers=True, parameters=2)
+@formula("MaximumGrad", "MinimumGrad", integers=True, parameters=2, ignores="grad_x grad_y")
 def _extreme_grad(call: Call, x: Term, y: Term, dz: Term) -> tuple[Term, Term]:
     """Equal operands share the gradient."""
     wins, tied, half = x > y if call.op.name == "MaximumGrad" else x < y, x.apply("Equal", y), dz / 2
@@ -132,7 +134,7 @@ def _sums_of_squares(call: Call, x: Term, y: Term) -> tuple[Term, Term]:
     return (x * x).sum(range(x.rank)), (y * y).sum(range(y.rank))
 
 
-@formula("ClipByNorm")
+@formula("ClipByNorm", reads="axis")
 def _clip_by_norm(call: Call, x: Term, limit: Term) -> Term:
     norm = (x * x).sum(call.integers("axis", default=[]) or range(x.rank)).apply("Sqrt")
     return x * limit / norm.apply("Maximum", limit)

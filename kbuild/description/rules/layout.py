@@ -1,16 +1,16 @@
-"""Ops that move or pick elements."""
+"""Ops that move elements."""
 
 import itertools
 import math
 
-from kbuild.description.builder import Builder, as_indices, normal_axis, with_extent
+from kbuild.description.builder import as_indices, normal_axis, with_extent
 from kbuild.description.dtypes import INT32, INT64
 from kbuild.description.errors import InvalidOpError, UnsupportedOpError
-from kbuild.description.graph import UNKNOWN, Shape, Tensor, same_layout
+from kbuild.description.graph import UNKNOWN, Tensor, same_layout
 from kbuild.description.json_reader import WrittenTensor
 from kbuild.description.rules.call import Call, rule
 from kbuild.description.rules.fractal import FRACTAL_NZ, from_fractal, to_fractal
-from kbuild.description.sizes import UnknownSizeError, smaller, surely_at_least
+from kbuild.description.sizes import UnknownSizeError
 
 
 def _unknown_symbols(x: WrittenTensor) -> list[str]:
@@ -18,7 +18,7 @@ def _unknown_symbols(x: WrittenTensor) -> list[str]:
     return [str(symbol) for symbol, extent in zip(symbols, x.shape) if extent == UNKNOWN]
 
 
-@rule("Reshape", "ExpandDims", "Squeeze", "Flatten", "EquivFormat")
+@rule("Reshape", "ExpandDims", "Squeeze", "Flatten", "EquivFormat", ignores="shape axis")
 def _reshape(call: Call) -> Tensor:
     x, shape, written = call.tensor(0), call.declared_shape, call.op.inputs[0].shape
     before, after = (_unknown_symbols(x) for x in (call.op.inputs[0], call.op.outputs[0]))
@@ -35,7 +35,7 @@ def _reshape(call: Call) -> Tensor:
     return result
 
 
-@rule("BroadcastTo")
+@rule("BroadcastTo", reads="shape")
 def _broadcast(call: Call) -> Tensor:
     x, shape = call.tensor(0), call.declared_shape
     if UNKNOWN in shape:
@@ -58,16 +58,16 @@ def _fill_with(call: Call) -> Tensor:
     return call.b.broadcast(call.tensor(1), call.shape)
 
 
-@rule("ZerosLike", "ZerosLikeExt", "OnesLike")
+@rule("ZerosLike", "ZerosLikeExt", "OnesLike", ignores="dtype")
 def _fill(call: Call) -> Tensor:
     shape = call.tensor(0).shape if UNKNOWN in call.declared_shape else call.shape
     return call.b.full(shape, call.op.name == "OnesLike", call.dtype)
 
 
-@rule("Tile")
+@rule("Tile", reads="dims multiples")
 def _tile(call: Call) -> Tensor:
     b, x = call.b, call.tensor(0)
-    multiples = call.integers("dims" if "dims" in call.op.attrs else "multiples", 1)
+    multiples = call.integers("dims" if call.has("dims") else "multiples", 1)
     if any(multiple < 0 for multiple in multiples):
         raise InvalidOpError("cannot repeat a negative number of times")
     pairs = list(itertools.zip_longest(reversed(multiples), reversed(x.shape), fillvalue=1))[::-1]
@@ -78,7 +78,7 @@ def _tile(call: Call) -> Tensor:
     return b.reshape(repeated, tuple(multiple * extent for multiple, extent in pairs))
 
 
-@rule("RepeatInterleaveInt")
+@rule("RepeatInterleaveInt", reads="repeats dim", ignores="output_size")
 def _repeat_each(call: Call) -> Tensor:
     b, x, repeats = call.b, call.tensor(0), call.integer("repeats", 1)
     if repeats < 0:
@@ -91,13 +91,13 @@ def _repeat_each(call: Call) -> Tensor:
     return b.reshape(repeated, (repeated.size,) if is_flat else with_extent(x.shape, axis, extent * repeats))
 
 
-@rule("Transpose")
+@rule("Transpose", reads="perm")
 def _transpose(call: Call) -> Tensor:
     x = call.tensor(0)
     return call.b.transpose(x, call.integers("perm", 1) or range(len(x.shape))[::-1])
 
 
-@rule("TransData")
+@rule("TransData", ignores="src_format dst_format")
 def _change_format(call: Call) -> Tensor:
     b, x = call.b, call.tensor(0)
     source, target = call.op.inputs[0].format, call.op.outputs[0].format
@@ -113,7 +113,7 @@ def _change_format(call: Call) -> Tensor:
     raise UnsupportedOpError(f"cannot turn {source} into {target}")
 
 
-@rule("Split")
+@rule("Split", reads="axis", ignores="output_num num_split size_splits")
 def _split(call: Call) -> list[Tensor]:
     x = call.tensor(0)
     axis = normal_axis(call.integer("axis", 1, 0), len(x.shape))
@@ -127,9 +127,9 @@ def _split(call: Call) -> list[Tensor]:
     return [call.b.take(x, axis, range(start, stop)) for start, stop in itertools.pairwise(bounds)]
 
 
-@rule("Concat")
+@rule("Concat", reads="axis", ignores="N inputNums")
 def _concat(call: Call) -> Tensor:
-    count = len(call.op.inputs) - ("axis" not in call.op.attrs)
+    count = len(call.op.inputs) - (not call.has("axis"))
     pieces = [call.tensor(position) for position in range(max(1, count))]
     return call.b.concat(pieces, call.integer("axis", len(pieces)))
 
@@ -140,137 +140,34 @@ def _masked_fill(call: Call) -> Tensor:
     return call.b.select(mask, call.b.cast(value, x.dtype), x)
 
 
-@rule("Stack")
+@rule("Stack", reads="axis", ignores="N num")
 def _stack(call: Call) -> Tensor:
     b, pieces = call.b, call.tensors(max(1, len(call.op.inputs)))
     axis = normal_axis(call.integer("axis", default=0), len(pieces[0].shape) + 1)
     return b.concat([b.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in pieces], axis)
 
 
-@rule("PadAkg")
+@rule("PadAkg", reads="head tail pad_val")
 def _pad(call: Call) -> Tensor:
     return call.b.pad(call.tensor(0), call.integers("head"), call.integers("tail"), call.number("pad_val", default=0))
 
 
-@rule("Pad")
+@rule("Pad", reads="head", ignores="paddings")
 def _pad_with_zeros(call: Call) -> Tensor:
-    """MindSpore does not send its `paddings`. kbuild's hook adds `head`, and the declared shape gives the rest."""
-    if "head" not in call.op.attrs:
+    """MindSpore does not send its `paddings`. Given `head`, the declared shape tells the rest."""
+    if not call.has("head"):
         raise UnsupportedOpError("comes without its paddings")
     x, head = call.tensor(0), call.integers("head")
     return call.b.pad(x, head, [whole - extent - before for whole, extent, before in zip(call.shape, x.shape, head)])
 
 
-@rule("UnPadAkg")
+@rule("UnPadAkg", reads="tail")
 def _unpad(call: Call) -> Tensor:
     x = call.tensor(0)
     return call.b.slice(x, [range(extent - tail) for extent, tail in zip(x.shape, call.integers("tail"))])
 
 
-@rule("Gather")
-def _gather(call: Call) -> Tensor:
-    b, x, indices = call.b, call.tensor(0), call.tensor(1)
-    axis = normal_axis(call.integer("axis", 2, 0), len(x.shape))
-    shared, indices = call.integer("batch_dims", 3, 0), _from_the_end(b, indices, x.shape[axis])
-    if not shared:
-        return b.gather(x, indices, axis)
-    shared += len(indices.shape) if shared < 0 else 0
-    if not 0 <= shared <= axis or not b.can_match(x.shape[:shared], indices.shape[:shared]):
-        raise InvalidOpError(f"{list(x.shape)} and {list(indices.shape)} do not start with {shared} equal axes")
-    picked = indices.shape[shared:]
-    spread = b.reshape(indices, (*x.shape[:shared], *(1,) * (axis - shared), math.prod(picked)))
-    rows = _flat_positions(b, b.broadcast(spread, (*x.shape[:axis], math.prod(picked))), x.shape[: axis + 1], axis)
-    matrix = b.reshape(x, (math.prod(x.shape[: axis + 1]), math.prod(x.shape[axis + 1 :])))
-    return b.reshape(b.gather(matrix, rows, 0), with_extent(x.shape, axis, *picked))
-
-
-def _from_the_end(b: Builder, indices: Tensor, extent: int) -> Tensor:
-    """A negative index counts from the end."""
-    if indices.dtype.kind != "i":
-        return indices
-    indices = b.cast(indices, INT64) if not surely_at_least(indices.dtype.greatest, extent) else indices
-    return b.select(b.apply("Less", indices, 0), b.apply("Add", indices, extent), indices)
-
-
-def _flat_positions(b: Builder, indices: Tensor, shape: Shape, axis: int) -> Tensor:
-    """Each index names the element of `shape` that has its own place but along `axis`; -1 if it is out of range."""
-    others = [(n, extent) for other, (n, extent) in enumerate(zip(indices.shape, shape)) if other != axis]
-    if len(indices.shape) != len(shape) or not all(b.can_equal(smaller(n, extent), n) for n, extent in others):
-        raise InvalidOpError(f"indices of {list(indices.shape)} do not fit {list(shape)}")
-    indices = b.cast(as_indices(indices), INT64)
-    position = b.constant([0], INT64)
-    for other, extent in enumerate(shape):
-        coordinate = indices if other == axis else b.iota(indices.shape, other, INT64)
-        position = b.apply("Add", b.apply("Mul", position, extent), coordinate)
-    inside = b.apply("And", b.apply("GreaterEqual", indices, 0), b.apply("Less", indices, shape[axis]))
-    return b.select(inside, position, -1)
-
-
-def _named_elements(call: Call, shape: Shape) -> Tensor:
-    axis = normal_axis(call.integer("dim", 1), len(shape))
-    return _flat_positions(call.b, _from_the_end(call.b, call.tensor(2), shape[axis]), shape, axis)
-
-
-@rule("GatherD")
-def _gather_elements(call: Call) -> Tensor:
-    x = call.tensor(0)
-    return call.b.gather(call.b.reshape(x, (x.size,)), _named_elements(call, x.shape), 0)
-
-
-@rule("GatherDGradV2")
-def _gather_elements_gradient(call: Call) -> Tensor:
-    b, positions, dy = call.b, _named_elements(call, call.shape), call.tensor(3)
-    zeros = b.full((math.prod(call.shape), 1), 0, dy.dtype)
-    sums = b.scatter_add(zeros, b.reshape(positions, (positions.size,)), b.reshape(dy, (positions.size, 1)))
-    return b.reshape(sums, call.shape)
-
-
-def _rows_named(b: Builder, indices: Tensor, shape: Shape) -> tuple[Tensor, Shape]:
-    """Turns coordinates along the last axis into row numbers, -1 where one is out of range. Also the rows' shape."""
-    depth, last = indices.shape[-1], len(indices.shape) - 1
-    if not 1 <= depth <= len(shape):
-        raise InvalidOpError(f"{depth} coordinates cannot index {list(shape)}")
-    indices = b.cast(as_indices(indices), INT64)
-    row, inside = b.constant([0], INT64), None
-    for axis in range(depth):
-        coordinate = b.take(indices, last, range(axis, axis + 1))
-        fits = b.apply("And", b.apply("GreaterEqual", coordinate, 0), b.apply("Less", coordinate, shape[axis]))
-        inside = fits if inside is None else b.apply("And", inside, fits)
-        row = b.apply("Add", b.apply("Mul", row, shape[axis]), coordinate)
-    assert inside is not None
-    return b.reshape(b.select(inside, row, -1), (row.size,)), (math.prod(shape[:depth]), math.prod(shape[depth:]))
-
-
-@rule("GatherNd")
-def _gather_by_coordinates(call: Call) -> Tensor:
-    b, (x, indices) = call.b, call.tensors(2)
-    rows, matrix = _rows_named(b, indices, x.shape)
-    return b.reshape(b.gather(b.reshape(x, matrix), rows, 0), indices.shape[:-1] + x.shape[indices.shape[-1] :])
-
-
-@rule("TensorScatterAdd")
-def _scatter_by_coordinates(call: Call) -> Tensor:
-    b, (x, indices, updates) = call.b, call.tensors(3)
-    rows, matrix = _rows_named(b, indices, x.shape)
-    return b.reshape(b.scatter_add(b.reshape(x, matrix), rows, b.reshape(updates, (rows.size, matrix[1]))), x.shape)
-
-
-@rule("UnsortedSegmentSum")
-def _segment_sum(call: Call) -> Tensor:
-    b, x, segments = call.b, call.tensor(0), call.tensor(1)
-    if not b.can_match(x.shape[: len(segments.shape)], segments.shape):
-        raise InvalidOpError(f"the segments' shape {list(segments.shape)} is not the start of {list(x.shape)}")
-    count, row = call.declared_shape[0], x.shape[len(segments.shape) :]
-    if count == UNKNOWN:
-        raise UnknownSizeError
-    if call.integer("num_segments", 2, count) != count:
-        raise InvalidOpError(f"'num_segments' is not the {count} of the declared output")
-    updates = b.reshape(x, (segments.size, math.prod(row)))
-    sums = b.scatter_add(b.full((count, math.prod(row)), 0, x.dtype), b.reshape(segments, (segments.size,)), updates)
-    return b.reshape(sums, (count, *row))
-
-
-@rule("OneHot")
+@rule("OneHot", reads="depth axis")
 def _one_hot(call: Call) -> Tensor:
     b, indices = call.b, as_indices(call.tensor(0))
     depth_is_operand = len(call.op.inputs) > 3

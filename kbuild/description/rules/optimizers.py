@@ -19,7 +19,7 @@ def _moments(m: Term, v: Term, gradient: Term, beta1: Term, beta2: Term) -> tupl
     return m + (gradient - m) * (1 - beta1), v + (gradient * gradient - v) * (1 - beta2)
 
 
-@formula("Adam")
+@formula("Adam", reads="use_nesterov", ignores="use_locking")
 def _adam(
     call: Call, weight: Term, m: Term, v: Term, beta1_power: Term, beta2_power: Term, rate: Term, beta1: Term,
     beta2: Term, epsilon: Term, gradient: Term,
@@ -30,7 +30,7 @@ def _adam(
     return _stored_in_order(call, 0, weight - rate * direction / (v.apply("Sqrt") + epsilon), m, v)
 
 
-@formula("AdamWeightDecay", parameters=1)
+@formula("AdamWeightDecay", parameters=1, ignores="use_locking")
 def _adam_with_decay(
     call: Call, weight: Term, m: Term, v: Term, rate: Term, beta1: Term, beta2: Term, epsilon: Term, decay: Term,
     gradient: Term,

@@ -6,16 +6,18 @@ import math
 from collections.abc import Sequence
 
 from kbuild.description.builder import Builder
-from kbuild.description.dtypes import INT32, DType
+from kbuild.description.dtypes import FLOAT32, INT32, DType
 from kbuild.description.errors import InvalidOpError, UnsupportedOpError
 from kbuild.description.graph import UNKNOWN, Shape, Tensor
 from kbuild.description.rules.call import Call, rule
 from kbuild.description.rules.formula import lowest
 from kbuild.description.rules.windows import (
+    NHWC,
     Slide,
     as_written,
     height_and_width,
     image,
+    is_channels_last,
     slides_of,
     spread_back,
     windows,
@@ -26,12 +28,20 @@ _SAME, _VALID = ("same", "SAME", 1), ("valid", "VALID", 2)
 _WINDOW = (3, 4)  # the axes of its taps
 _MOST_UNEVEN_WINDOWS = 64
 _LONGEST_ADAPTIVE_AXIS = 1 << 14
+_MOST_UNROLLED_TAPS = 25
+_pooling = functools.partial(rule, reads="kernel_size strides pad_mode format data_format")
 
 
 def _slides(call: Call, shape: Shape, first: int) -> list[Slide]:
     """`first` is the position of the first parameter, where they are operands."""
     size, strides = height_and_width(call, "kernel_size", first), height_and_width(call, "strides", first + 1)
     slides, mode = slides_of(shape, size, strides, (1, 1)), call.parameter("pad_mode", first + 2, "valid")
+    if (
+        len(call.op.inputs) > first + 3
+        and call.integer("data_format", first + 3) in NHWC
+        and not is_channels_last(call)
+    ):
+        raise UnsupportedOpError("has the format NHWC, but its operands do not")
     if mode not in (*_SAME, *_VALID):
         raise UnsupportedOpError("is defined only with the pad modes 'same' and 'valid'")
     return [slide.padded_to_keep_size() for slide in slides] if mode in _SAME else slides
@@ -48,27 +58,63 @@ def _over_window(b: Builder, name: str, seen: Tensor) -> Tensor:
     return b.reshape(b.reduce(name, seen, _WINDOW), (*seen.shape[:3], seen.shape[5]))
 
 
-def _greatest(b: Builder, x: Tensor, slides: Sequence[Slide]) -> tuple[Tensor, Tensor]:
-    """The windows, and the greatest of each. MindSpore starts from the lowest finite value, and passes over NaN."""
-    seen = windows(b, x, slides, float("-inf"))
-    return seen, _over_window(b, "ReduceMax", b.apply("Maximum", seen, lowest(x.dtype)))
+def _tap_numbers(b: Builder, slides: Sequence[Slide]) -> Tensor:
+    """[KH, KW, 1]."""
+    tall, wide = (slide.size for slide in slides)
+    return b.reshape(b.iota((tall * wide,), 0, INT32), (tall, wide, 1))
 
 
-@rule("MaxPool")
+def _in_image(b: Builder, slides: Sequence[Slide]) -> Tensor | None:
+    """Which taps of each window are no padding. None if there is no padding."""
+    if not any(slide.head or slide.tail for slide in slides):
+        return None
+    return b.apply("Greater", windows(b, b.full((1, *(slide.extent for slide in slides), 1), 1, FLOAT32), slides), 0)
+
+
+@_pooling("MaxPool")
 def _max_pool(call: Call) -> Tensor:
-    x = _floats(call, 0)
-    return as_written(call, _greatest(call.b, x, _slides(call, x.shape, 1))[1])
+    """MindSpore starts from the lowest finite value, and takes each tap in turn unless what it has is greater.
+
+    So a NaN wins as the last tap, and anywhere else makes the search start again.
+    """
+    b, x = call.b, _floats(call, 0)
+    slides = _slides(call, x.shape, 1)
+    seen, in_image = windows(b, x, slides), _in_image(b, slides)
+    if slides[0].size * slides[1].size > _MOST_UNROLLED_TAPS:
+        return as_written(call, _greatest_since_nan(b, seen, in_image, _tap_numbers(b, slides)))
+    greatest = b.constant([lowest(x.dtype)], x.dtype)
+    for row, column in itertools.product(range(slides[0].size), range(slides[1].size)):
+        tap = [None, None, None, range(row, row + 1), range(column, column + 1), None]
+        greater = b.apply("Maximum", greatest, b.slice(seen, tap))
+        greatest = b.select(b.slice(in_image, tap), greater, greatest) if in_image else greater
+    return as_written(call, b.reshape(greatest, (*seen.shape[:3], seen.shape[5])))
 
 
-@rule("MaxPoolGrad")
+def _greatest_since_nan(b: Builder, seen: Tensor, in_image: Tensor | None, numbers: Tensor) -> Tensor:
+    """What `_max_pool` gives, by reductions."""
+    last_nan = b.reduce("ReduceMax", b.select(b.apply("IsNan", seen), numbers, -1), _WINDOW)
+    counts = b.apply("Greater", numbers, last_nan)
+    counts = b.apply("And", counts, in_image) if in_image else counts
+    greatest = b.reduce("ReduceMax", b.select(counts, seen, -math.inf), _WINDOW)
+    # Of equals the last is taken, which shows in the sign of a zero.
+    is_greatest, twice = b.apply("And", counts, b.apply("Equal", seen, greatest)), b.apply("Add", numbers, numbers)
+    signed = b.apply("Add", twice, b.cast(b.apply("IsMinusZero", seen), INT32))
+    last = b.reduce("ReduceMax", b.select(is_greatest, signed, -2), _WINDOW)
+    zero = b.select(b.apply("Equal", b.apply("And", last, 1), 1), b.constant([-0.0], seen.dtype), 0)
+    greatest = b.select(b.apply("Equal", greatest, 0), zero, greatest)
+    since_nan = b.select(b.apply("Less", last, 0), math.nan, greatest)
+    result = b.select(b.apply("Less", last_nan, 0), b.apply("Maximum", greatest, lowest(seen.dtype)), since_nan)
+    return b.reshape(result, (*seen.shape[:3], seen.shape[5]))
+
+
+@_pooling("MaxPoolGrad")
 def _max_pool_gradient(call: Call) -> Tensor:
-    """The first of a window's greatest elements takes all of its gradient."""
+    """The first of a window's greatest numbers takes all of its gradient. If it has none, its first tap does."""
     b, x, dy = call.b, _floats(call, 0), _floats(call, 2)
     slides = _slides(call, x.shape, 3)
-    (seen, greatest), (tall, wide) = _greatest(b, x, slides), (slide.size for slide in slides)
-    numbers = b.reshape(b.iota((tall * wide,), 0, INT32), (tall, wide, 1))
-    is_greatest = b.apply("Equal", seen, b.reshape(greatest, (*seen.shape[:3], 1, 1, seen.shape[5])))
-    winners = _over_window(b, "ReduceMin", b.select(is_greatest, numbers, tall * wide))
+    seen, numbers = b.apply("Maximum", windows(b, x, slides, -math.inf), lowest(x.dtype)), _tap_numbers(b, slides)
+    is_greatest = b.apply("Equal", seen, b.reduce("ReduceMax", seen, _WINDOW))
+    winners = _over_window(b, "ReduceMin", b.select(is_greatest, numbers, numbers.size))
 
     def total(reaching: Sequence[Tensor], rows: range, columns: range) -> Tensor:
         won = b.apply("Equal", reaching[1], b.take(b.take(numbers, 0, rows), 1, columns))
@@ -85,7 +131,7 @@ def _pixel_counts(b: Builder, slides: Sequence[Slide], dtype: DType) -> Tensor:
     return _over_window(b, "ReduceSum", windows(b, ones, slides))
 
 
-@rule("AvgPool")
+@_pooling("AvgPool")
 def _average_pool(call: Call) -> Tensor:
     b, x = call.b, _floats(call, 0)
     slides = _slides(call, x.shape, 1)
@@ -93,7 +139,7 @@ def _average_pool(call: Call) -> Tensor:
     return as_written(call, b.apply("Div", sums, _pixel_counts(b, slides, x.dtype)))
 
 
-@rule("AvgPoolGrad")
+@_pooling("AvgPoolGrad")
 def _average_pool_gradient(call: Call) -> Tensor:
     b, shape, dy = call.b, image(call, 0).shape, _floats(call, 2)
     slides = _slides(call, shape, 3)
@@ -129,7 +175,7 @@ def _adaptive(call: Call, large: Shape, small: Shape) -> Tensor:
     return call.b.constant(counts, INT32, small[-2:])
 
 
-@rule("AdaptiveAvgPool2D")
+@rule("AdaptiveAvgPool2D", ignores="output_size")
 def _adaptive_pool(call: Call) -> Tensor:
     b, x, shape = call.b, call.b.widen(call.tensor(0)), call.declared_shape
     counts, (height, width) = _adaptive(call, x.shape, shape), shape[-2:]

@@ -11,7 +11,12 @@ from kbuild.description.rules.fractal import FRACTAL_NZ, from_fractal, to_fracta
 _PANEL_WIDTHS = {"neon": 12, "sse": 12, "avx": 24, "avx2": 24, "avx512": 48}
 
 
-@rule("MatMul", "BatchMatMul")
+@rule(
+    "MatMul",
+    "BatchMatMul",
+    reads="transpose_a transpose_b transpose_x1 transpose_x2 pack_b",
+    ignores="left_format right_format dst_type",
+)
 def _matmul(call: Call) -> Tensor:
     b, written = call.b, call.op.inputs
     has_bias = len(written) in (3, 5)
@@ -19,7 +24,10 @@ def _matmul(call: Call) -> Tensor:
     for position, name in enumerate(("transpose_a", "transpose_b")):
         x = call.tensor(position)
         x = from_fractal(b, x) if written[position].format == FRACTAL_NZ else x
-        matrices.append(b.swap_last_axes(x) if call.flag(name, 2 + has_bias + position) else x)
+        is_turned = call.integer(
+            name, 2 + has_bias + position, call.flag(f"transpose_x{position + 1}")
+        )  # Ascend's name
+        matrices.append(b.swap_last_axes(x) if is_turned else x)
     left, right = matrices
     if call.flag("pack_b"):
         width = _PANEL_WIDTHS.get(str(call.translation.target_info.get("feature")), 24)

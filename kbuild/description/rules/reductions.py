@@ -38,7 +38,7 @@ def _positions(b: Builder, x: Tensor, axis: int) -> Tensor:
     return b.iota(x.shape, axis, INT32 if surely_at_least(INT32.greatest, x.shape[axis]) else INT64)
 
 
-@rule(*REDUCTIONS)
+@rule(*REDUCTIONS, reads="axis skip_mode enable_atomic_add", ignores="keep_dims")
 def _reduce(call: Call) -> Tensor:
     x = call.tensor(0)
     if call.flag("enable_atomic_add"):
@@ -53,13 +53,29 @@ def _reduce(call: Call) -> Tensor:
         return _reduced(call, name, x, axes)
     reduced = {normal_axis(axis, len(x.shape)) for axis in axes}
     has_first = all(surely_at_least(x.shape[axis], 1) for axis in reduced)
-    if not _compares_floats(name, x) or not has_first or hint(x.size) < 256:
-        return _reduced(call, name, _nan_only_first(b, name, x, axes), axes)
-    # The same, with the first elements looked at apart, which keeps the long loop short.
+    if not _compares_floats(name, x):
+        return _reduced(call, name, x, axes)
     x = b.widen(x)
-    first = b.slice(x, [range(1) if axis in reduced else None for axis in range(len(x.shape))])
-    extreme = b.select(b.apply("IsNan", first), first, b.reduce(name, _without_nan(b, name, x), axes))
-    return _in_declared_rank(call, extreme, axes)
+    if not has_first or hint(x.size) < 256:
+        extreme = b.reduce(name, _nan_only_first(b, name, x, axes), axes)
+    else:  # the same, with the first elements looked at apart, which keeps the long loop short
+        first = b.slice(x, [range(1) if axis in reduced else None for axis in range(len(x.shape))])
+        extreme = b.select(b.apply("IsNan", first), first, b.reduce(name, _without_nan(b, name, x), axes))
+    return _in_declared_rank(call, _with_first_zero(b, extreme, x, sorted(reduced)), axes)
+
+
+def _with_first_zero(b: Builder, extreme: Tensor, x: Tensor, axes: list[int]) -> Tensor:
+    """Of 0.0 and -0.0, which are equal, MindSpore keeps the one that comes first."""
+    dtype = INT32 if surely_at_least(INT32.greatest // 2, math.prod(x.shape[axis] for axis in axes)) else INT64
+    position = b.iota(x.shape, axes[0], dtype)
+    for axis in axes[1:]:
+        position = b.apply("Add", b.apply("Mul", position, x.shape[axis]), b.iota(x.shape, axis, dtype))
+    even = b.apply("Add", position, position)
+    rank = b.select(
+        b.apply("IsMinusZero", x), even, b.select(b.apply("Equal", x, 0), b.apply("Or", even, 1), dtype.greatest)
+    )
+    is_minus = b.apply("Equal", b.apply("And", b.reduce("ReduceMin", rank, axes), 1), 0)
+    return b.select(b.apply("Equal", extreme, 0), b.select(is_minus, b.constant([-0.0], x.dtype), 0), extreme)
 
 
 def _reduced(call: Call, name: str, x: Tensor, axes: list[int]) -> Tensor:
@@ -75,13 +91,13 @@ def _in_declared_rank(call: Call, result: Tensor, axes: list[int]) -> Tensor:
     return call.b.reshape(result, tuple(n for axis, n in enumerate(result.shape) if axis not in dropped))
 
 
-@rule("SumExt")
+@rule("SumExt", reads="axis", ignores="keep_dims keepdim dtype")
 def _sum(call: Call) -> Tensor:
     x = call.b.cast(call.tensor(0), call.dtype)
     return _reduced(call, "ReduceSum", x, _axes(call, x))
 
 
-@rule("ReduceMean", "MeanExt")
+@rule("ReduceMean", "MeanExt", reads="axis", ignores="keep_dims keepdim dtype")
 def _mean(call: Call) -> Tensor:
     x = call.tensor(0)
     if x.dtype == BOOL:
@@ -90,7 +106,7 @@ def _mean(call: Call) -> Tensor:
     return _in_declared_rank(call, mean.tensor, axes)
 
 
-@rule("ReduceAll", "ReduceAny", "ElemAll", "ElemAny")
+@rule("ReduceAll", "ReduceAny", "ElemAll", "ElemAny", reads="axis", ignores="keep_dims dst_type")
 def _all_or_any(call: Call) -> Tensor:
     x = call.b.cast(call.tensor(0), BOOL)
     if call.op.name == "ElemAny":
@@ -114,17 +130,21 @@ def _position_of_extreme(call: Call, axis: int) -> tuple[Tensor, Tensor]:
     return b.reshape(first, with_extent(x.shape, axis)), extreme
 
 
-@rule("Argmax", "Argmin", "ArgMax", "ArgMin")
+@rule("Argmax", "Argmin", "ArgMax", "ArgMin", reads="axis", ignores="output_type")
 def _arg_extreme(call: Call) -> Tensor:
     return _position_of_extreme(call, call.integer("axis", 1, -1))[0]
 
 
-@rule("ArgMaxWithValue", "ArgMinWithValue")
+@rule("ArgMaxWithValue", "ArgMinWithValue", reads="axis", ignores="keep_dims")
 def _arg_extreme_with_value(call: Call) -> tuple[Tensor, Tensor]:
-    return _position_of_extreme(call, call.integer("axis", 1, 0))
+    b, x = call.b, call.b.widen(call.tensor(0))
+    position, extreme = _position_of_extreme(call, axis := call.integer("axis", 1, 0))
+    if x.dtype.kind == "f" and not call.is_for_gpu:
+        extreme = _with_first_zero(b, extreme, x, [normal_axis(axis, len(x.shape))])
+    return position, extreme
 
 
-@rule("CumSum", "CumProd")
+@rule("CumSum", "CumProd", reads="axis exclusive reverse")
 def _scan(call: Call) -> Tensor:
     axis, exclusive, reverse = call.integer("axis", 1, 0), call.flag("exclusive", 2), call.flag("reverse", 3)
     return call.b.scan(call.op.name, call.tensor(0), axis, exclusive, reverse)

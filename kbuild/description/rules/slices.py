@@ -13,6 +13,7 @@ from kbuild.description.sizes import UnknownSizeError, is_known
 
 _OPEN_END = 2**31 - 1  # MindSpore writes this, or more, for the end of an axis whose size it does not know
 _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
+_BOUNDS = " ".join(("begin", "end", "strides", *_MASKS))
 
 
 class _Cut(NamedTuple):
@@ -57,14 +58,14 @@ def _constant_picks(call: Call, first: int, shape: Shape) -> tuple[list[Pick], l
         begin = None if cut.is_open_at_begin else begins[cut.entry]
         end = None if cut.is_open_at_end else ends[cut.entry]
         if cut.shrinks:
-            start = begins[cut.entry] + shape[axis] * (begins[cut.entry] < 0)
+            start = 0 if begin is None else begin + shape[axis] * (begin < 0)
             picks[axis] = range(start, start + 1)
         else:
             picks[axis] = _picked(shape[axis], slice(begin, end, steps[cut.entry]))
     return picks, kept
 
 
-@rule("StridedSlice", "StridedSliceV2")
+@rule("StridedSlice", "StridedSliceV2", reads=_BOUNDS)
 def _strided_slice(call: Call) -> Tensor:
     x = call.tensor(0)
     picks, kept = _constant_picks(call, 1, x.shape)
@@ -80,7 +81,7 @@ def _picked(extent: int, bounds: slice) -> Pick:
     return None if is_whole and not is_known(extent) else range(extent)[bounds]
 
 
-@rule("Slice")
+@rule("Slice", reads="begin size")
 def _slice(call: Call) -> Tensor:
     x, begins, sizes = call.tensor(0), call.integers("begin", 1), call.integers("size", 2)
     bounds = zip(begins, sizes, x.shape)
@@ -91,7 +92,7 @@ def _slice(call: Call) -> Tensor:
     return call.b.slice(x, picks)
 
 
-@rule("StridedSliceGrad")
+@rule("StridedSliceGrad", reads=_BOUNDS)
 def _strided_slice_gradient(call: Call) -> Tensor:
     """The pass sends bounds of several entries as inputs, not as constants. Then each element looks up its own."""
     b, dy, shape = call.b, call.tensor(0), call.declared_shape
@@ -123,8 +124,8 @@ def _strided_slice_gradient(call: Call) -> Tensor:
 def _places(b: Builder, extent: int, cut: _Cut, begin: Tensor, step: Tensor) -> Tensor:
     """For each position along an axis, where the slice has it, if the slice were to go on. Negative if it has not."""
     start = b.select(b.apply("Less", begin, 0), b.apply("Add", begin, extent), begin)
-    if cut.is_open_at_begin and not cut.shrinks:
-        start = b.select(b.apply("Less", step, 0), b.constant([extent - 1], INT64), 0)
+    if cut.is_open_at_begin:
+        start = b.select(b.apply("Less", step, 0), b.constant([0 if cut.shrinks else extent - 1], INT64), 0)
     distance = b.apply("Sub", b.iota((extent,), 0, INT64), b.apply("Minimum", b.apply("Maximum", start, 0), extent - 1))
     if cut.shrinks:
         return distance

@@ -43,7 +43,7 @@ def _assign(call: Call) -> Tensor:
     return value
 
 
-@rule("InplaceAssign")
+@rule("InplaceAssign", reads="fake_output")
 def _assign_and_pass_on(call: Call) -> Tensor:
     assign(call, 0, _second_operand(call))
     if call.flag("fake_output"):
@@ -51,6 +51,12 @@ def _assign_and_pass_on(call: Call) -> Tensor:
     return call.tensor(2)
 
 
-@rule("StandardNormal", "Dropout", "UniformReal", "CudnnUniformReal")
+@rule(
+    "StandardNormal",
+    "Dropout",
+    "UniformReal",
+    "CudnnUniformReal",
+    ignores="seed seed2 Seed0 Seed1 shape keep_prob side_effect_hidden",
+)
 def _random(call: Call) -> Tensor:
     raise UnsupportedOpError("draws random numbers, and a kernel cannot reach MindSpore's generator")

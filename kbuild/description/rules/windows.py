@@ -11,6 +11,7 @@ from kbuild.description.graph import CHANNELS_FIRST, CHANNELS_LAST, Shape, Tenso
 from kbuild.description.rules.call import Call
 
 _MOST_PHASES = 64
+NHWC = ("NHWC", 1)  # as a name, and as MindSpore numbers its formats
 
 
 class Slide(NamedTuple):
@@ -44,7 +45,11 @@ def slides_of(image: Shape, window: Sequence[int], strides: Sequence[int], dilat
 
 
 def is_channels_last(call: Call) -> bool:
-    return call.op.inputs[0].format == "NHWC"
+    """The operands' own format decides, since MindSpore turns them without changing an op's attribute."""
+    is_last = call.op.inputs[0].format == "NHWC"
+    if not is_last and (call.attribute("format") in NHWC or call.attribute("data_format") in NHWC):
+        raise UnsupportedOpError("has the format NHWC, but its operands do not")
+    return is_last
 
 
 def image_shape(call: Call, shape: Shape) -> Shape:

@@ -12,23 +12,32 @@ Flags = dict[str, str]  # by name, without the dashes; a switch has an empty val
 # An op with a float, bool or string operand cannot be here, because the pass does not send that operand. Nor can one
 # with several outputs: whichever of them leaves a cluster, the description names the first.
 CLUSTERED_OPS = """
-    Abs ACos Acosh AdaptiveAvgPool2D AdaptiveAvgPool2DGrad Add AddN Asin Asinh Assign Atan Atan2 AvgPool AvgPoolGrad
+    Abs ACos Acosh AdaptiveAvgPool2D AdaptiveAvgPool2DGrad Add AddN Asin Asinh Atan Atan2 AvgPool AvgPoolGrad
     BatchMatMul BiasAdd BiasAddGrad BroadcastTo Cast Conv2D Conv2DBackpropFilter Conv2DBackpropInput Conv2DTranspose Cos
     CumSum Div Equal Erf Exp ExpandDims Expm1 Flatten Floor FloorDiv FloorMod Gather GatherD GatherDGradV2 GatherNd GeLU
     GeLUGrad Greater GreaterEqual HSigmoid HSigmoidGrad HSwish HSwishGrad IsFinite IsInf IsNan Less LessEqual Log Log1p
     LogicalAnd LogicalNot LogicalOr LogSoftmax LogSoftmaxGrad MaskedFill MatMul Maximum MaxPool MaxPoolGrad Minimum Mod
-    Mul Neg NotEqual OneHot OnesLike Pad Pow RealDiv Reciprocal ReduceMax ReduceMean ReduceMin ReduceSum ReLU ReLU6
+    Mul Neg NotEqual OneHot OnesLike Pow RealDiv Reciprocal ReduceMax ReduceMean ReduceMin ReduceSum ReLU ReLU6
     ReLU6Grad ReluGrad Reshape Round Rsqrt RsqrtGrad Select Sigmoid SigmoidGrad Sign SiLU SiLUGrad Sin Slice Softmax
     Softplus SoftplusGrad Sqrt SqrtGrad Square Squeeze Stack StridedSlice StridedSliceGrad Sub Tanh TanhGrad Tile
     Transpose UnsortedSegmentSum ZerosLike
 """.split()  # noqa: SIM905
-# An op with a side effect or several outputs needs MindSpore's expander. These expanders keep the op's formula.
-EXPANDED_OPS = ["Adam", "AdamWeightDecay", "LayerNorm", "LayerNormGrad"]
+# An op with several outputs needs MindSpore's expander. These expanders keep the op's formula.
+EXPANDED_OPS = ["LayerNorm", "LayerNormGrad"]
+# When the pass merges an op with several outputs into a cluster, it keeps the old call for any reader of the whole
+# tuple, such as a `Depend`. An optimizer then updates its weight twice. These expanders also drop `vmap`'s axis.
+_OPTIMIZERS = """
+    Adam AdamApplyOneWithDecayAssign AdamWeightDecay ApplyMomentum LambApplyOptimizerAssign LambApplyWeightAssign
+""".split()  # noqa: SIM905
+# On the CPU the pass may shrink the result of a write to one element, though it is read.
+_WRITES = ["AssignAdd"]
+# Of the expanders that are on by default, these change the formula.
+_OTHER_FORMULAS = ["GeLU", "GeLUGrad", "MaximumGrad", "MinimumGrad", "Softplus", "SoftplusGrad"]
 # kbuild cuts a cluster into stages itself. Level 1 drops the passes that change formulas.
 _SPLITTERS = ["split.graph_kernel_splitter", "split.shape_ops_splitter"]
-# It orders writes after a kernel's outputs. The stage "split" has done so, and to do it again multiplies the edges,
-# which costs an unrolled recurrent net seconds.
-_REPEATED_PASS = "build.extend_output_for_update_state"
+# These make each write wait for all the outputs of a kernel that it depends on, in a time that grows with the cube of
+# a model's depth. Only a kernel that is split needs that: to wait for one output of a whole kernel is to wait for all.
+_FOR_SPLITTERS = ["split.extend_output_for_update_state", "build.extend_output_for_update_state"]
 _OPT_LEVEL = "1"
 _SIMPLIFIERS = ["highlevelopt1.arithmetic_simplify", "highlevelopt1.transform_op_optimizer"]
 # Without this pass, which MindSpore runs only for Ascend, it fails on the first call of any dynamic kernel.
@@ -68,6 +77,14 @@ def for_dynamic_kernels(flags: Flags) -> Flags:
     return flags | {"enable_pass": _joined([*_listed(flags, "enable_pass"), _DYNAMIC_PASS])}
 
 
+def with_mindspores_choice(flags: Flags, is_cpu: bool) -> Flags:
+    """The pass's own choice, less what changes results. An op or a level that the user names stays."""
+    faulty = [*_OPTIMIZERS, *_WRITES, *_OTHER_FORMULAS] if is_cpu else _OPTIMIZERS
+    unwanted = [name for name in faulty if name not in _listed(flags, "enable_expand_ops")]
+    level = {"opt_level": _OPT_LEVEL} if is_cpu else {}
+    return level | flags | {"disable_expand_ops": _joined([*_listed(flags, "disable_expand_ops"), *unwanted])}
+
+
 def takes_whole_clusters(flags: Flags) -> bool:
     """Whether the user's flags leave room for kbuild's. Dynamic kernels take fewer ops."""
     return not is_dynamic(flags) and flags.get("opt_level") != "0" and flags.get("kernel_generator", "AKG") == "AKG"
@@ -84,7 +101,7 @@ def with_whole_clusters(flags: Flags, handed_back: Collection[str] = ()) -> Flag
         chosen[f"enable_{kind}_ops_only"] = _joined(wanted) or "None"  # an empty list would bring the defaults back
     passes = _SPLITTERS + _SIMPLIFIERS * (flags.get("opt_level", _OPT_LEVEL) != _OPT_LEVEL)
     passes = [name for name in passes if name not in _listed(flags, "enable_pass")]
-    passes += [_REPEATED_PASS] * set(_SPLITTERS).issubset(passes)
+    passes += _FOR_SPLITTERS * set(_SPLITTERS).issubset(passes)
     rest = {name: value for name, value in flags.items() if name != "enable_pass"}
     if enabled := [name for name in _listed(flags, "enable_pass") if name not in _SPLITTERS + _SIMPLIFIERS]:
         rest["enable_pass"] = _joined(enabled)

@@ -9,29 +9,45 @@ from pathlib import Path
 from typing import Any
 
 from . import kbuild_link as link
+from .kbuild_cores import usable_cores
 
-VERSION = 1
+VERSION = 2
 RUNTIME = "runtime.so"
+_KERNEL_FOLDER = "akg_kernel_meta"
+_FACTS = {"chooses", "cpu", "needs", "refused"}
 
 
 def _facts() -> dict[str, Any]:
-    return dict(json.loads(Path(link.FROZEN).read_bytes()))
-
-
-def session_variables() -> dict[str, str]:
-    """The hook lies in `akg_kernel_meta/.kbuild/hook`."""
-    options = {"fuse": True, "chooses": _facts()["chooses"], "profile": None, "check": None, "cores": _quota()}
-    root = str(Path(link.FROZEN).parents[3])
-    return {link.SESSION: json.dumps(options), link.SOCKET: "kbuild-frozen", "MS_COMPILER_CACHE_PATH": root}
-
-
-def _quota() -> int:
-    """The cores that a container is allowed."""
+    """Raises `ValueError` with the cause."""
     try:
-        allowed, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return -(-int(allowed) // int(period))
-    except (OSError, ValueError):
-        return os.cpu_count() or 1
+        facts = dict(json.loads(Path(link.FROZEN).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        facts = {}
+    if facts.get("version", VERSION) != VERSION:
+        raise ValueError(f"{link.FROZEN} is from another release of kbuild than the files beside it; freeze again")
+    if not facts.keys() >= _FACTS:
+        raise ValueError(f"{link.FROZEN} is empty or damaged; copy the folder again, or freeze again")
+    return facts
+
+
+def start_session() -> bool:
+    """Sets the variables that `kbuild run` would. If the folder cannot serve, it says why and gives False."""
+    folder = Path(link.FROZEN).parents[2]  # the hook lies in `.kbuild/hook`
+    try:
+        if folder.name != _KERNEL_FOLDER:
+            raise ValueError(f"MindSpore looks for kernels only in a folder named {_KERNEL_FOLDER}; rename {folder}")
+        options = {"fuse": True, "chooses": _facts()["chooses"], "profile": None, "check": None}
+    except ValueError as error:
+        print(f"kbuild: warning: the frozen kernels are not used: {error}", file=sys.stderr)
+        return False
+    os.environ[link.SESSION] = json.dumps(options | {"cores": usable_cores()})
+    os.environ[link.SOCKET], os.environ["MS_COMPILER_CACHE_PATH"] = "kbuild-frozen", str(folder.parent)
+    return True
+
+
+def open_refusals() -> None:
+    """A file in memory, since the folder may be read-only."""
+    os.environ[link.REFUSALS] = f"/proc/{os.getpid()}/fd/{os.memfd_create('kbuild-refusals')}"
 
 
 def runtime_library() -> bytes:

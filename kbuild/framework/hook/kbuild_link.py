@@ -10,7 +10,9 @@ SOCKET = "_KBUILD_SOCKET"  # the name of the warm process's abstract socket
 SESSION = "_KBUILD_SESSION"  # JSON: the options of `kbuild run`, its folder, and the command that starts kbuild
 PYTHON = "_KBUILD_PYTHON"  # the Python that imported MindSpore
 PACKAGE = "_KBUILD_PACKAGE"  # the folder that it was imported from
+REFUSALS = "_KBUILD_REFUSALS"  # in a frozen copy: the file in which the server tells the hook of refused ops
 FROZEN = os.path.join(os.path.dirname(os.path.abspath(__file__)), "frozen.json")
+_noted: set[str] = set()
 
 
 def is_frozen() -> bool:
@@ -55,6 +57,21 @@ def fetch(words: list[str]) -> bytes:
     return subprocess.run(cold_command([*words, "1"]), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE).stdout
 
 
+def note(fact: str) -> None:
+    """Tells the session of something that its last line may mention."""
+    if fact not in _noted:
+        _noted.add(fact)
+        call(["note", fact])
+
+
+def refused_ops() -> list[str]:
+    """The ops for which this process was denied kernels so far, in order and with repeats."""
+    if not is_frozen():
+        return fetch(["refused", str(os.getpid())]).decode().split()
+    with open(os.environ[REFUSALS]) as file:
+        return file.read().split()
+
+
 def decode(message: bytes) -> tuple[list[str], dict[str, str]]:
     """The words and the environment of a call."""
     count, *fields = map(os.fsdecode, message.split(b"\0"))
@@ -88,12 +105,25 @@ def serve(role: str) -> None:
 
 
 def _serve_nothing(messages: int, replies: int) -> None:
-    """Says that each batch is done. MindSpore finds no kernel, and runs its ops one by one."""
-    with open(messages, "rb") as lines:
+    """Says that each batch is done. MindSpore finds no kernel, and runs its ops one by one.
+
+    Where kbuild refused that kernel in the run that was frozen, the hook hears of it, and goes on as it did then.
+    """
+    import json
+
+    with open(FROZEN, "rb") as file:
+        refused: dict[str, list[str]] = json.load(file)["refused"]
+    is_lacking = False
+    with open(messages, "rb") as lines, open(os.environ[REFUSALS], "a") as refusals:
         for message in map(bytes.strip, lines):
-            if message == b"AKG/WAIT":
+            if b'"op_desc"' in message:
+                ops = refused.get(json.loads(message)["op"], [])
+                print(*ops, file=refusals, flush=True)
+                is_lacking |= not ops
+            if message == b"AKG/WAIT" and is_lacking:
                 cause = "the frozen folder lacks kernels that this program needs, so their ops run unfused"
                 print(f"kbuild: warning: {cause}", file=sys.stderr)
+                is_lacking = False
             os.write(replies, b"[~]True\n" if message == b"AKG/WAIT" else b"[~]ACK\n")
             if message in (b"", b"FINISH"):
                 return

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import ctypes
 import json
 import mmap
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from .kbuild_compiling import Compiler, Graph
+from .kbuild_runs import around_graph_runs
 from .kbuild_runtime import Event, Runtime, address_of
 
 RECORD, EVENTS = "record.json", "events"
@@ -19,28 +22,54 @@ _MOST_EVENTS = 1 << 22
 
 
 class Recorder:
-    def __init__(self, folder: str, core: Any, runtime: Runtime, threads: int) -> None:
+    def __init__(self, folder: str, core: Any, compiler: Compiler, runtime: Runtime, threads: int) -> None:
         self._folder, self._state, self._threads = os.path.join(folder, str(os.getpid())), runtime.state, threads
         self._core, self._library, self._owner = core, runtime.library, os.getpid()
         self._runs: list[tuple[str, int, int]] = []
         self._profiler: Any = None
-        for executor in (core.GraphExecutor_, core.JitExecutor_):
-            executor.__call__ = self._timed(executor.__call__)
+        self._names: dict[str, str] = {}  # of the graphs, by their phases
+        self._awaits_backward = ""  # the phase of a `jit` function that has run inside an eager gradient
+        self._eager = core.PyNativeExecutor_.get_instance()
+        compiler.watchers.append(self._naming)
+        around_graph_runs(core, self._timed)
+        core.PyNativeExecutor_.grad = self._around_backward(core.PyNativeExecutor_.grad)
 
-    def _timed(self, run_graph: Callable[..., Any]) -> Callable[..., Any]:
+    @contextlib.contextmanager
+    def _naming(self, graph: Graph) -> Iterator[None]:
+        shapes = ", ".join(str(list(x.shape)) for x in graph.arguments if hasattr(x, "asnumpy"))
+        self._names[graph.phase] = f"{graph.name}({shapes})"
+        yield
+
+    def _around_backward(self, run_backward: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*arguments: Any) -> Any:
-            if len(self._runs) >= MOST_RUNS or os.getpid() != self._owner:
-                return run_graph(*arguments)
-            if not self._profiler:
-                self._start()
-            started = time.monotonic_ns()
-            result = run_graph(*arguments)
-            self._runs.append((str(arguments[-1]), started, time.monotonic_ns()))
-            if len(self._runs) == MOST_RUNS:
-                self._finish()
-            return result
+            forward, self._awaits_backward = self._awaits_backward, ""
+            if not forward:
+                return run_backward(*arguments)
+            self._names[phase := f"{forward}.backward"] = (
+                f"the backward pass through {self._names.get(forward, forward)}"
+            )
+            try:
+                return self._timed(phase, (), lambda: run_backward(*arguments))
+            finally:
+                self._awaits_backward = ""
 
         return timed
+
+    def _timed(self, phase: str, inputs: object, run: Callable[[], Any]) -> Any:
+        if len(self._runs) >= MOST_RUNS or os.getpid() != self._owner:
+            return run()
+        if not self._profiler:
+            self._start()
+        if self._eager.requires_grad():
+            self._awaits_backward = phase
+        self._eager.sync()  # eager ops, and some graphs, run behind the program's back
+        started = time.monotonic_ns()
+        result = run()
+        self._eager.sync()
+        self._runs.append((phase, started, time.monotonic_ns()))
+        if len(self._runs) >= MOST_RUNS:
+            self._finish()
+        return result
 
     def _start(self) -> None:
         os.makedirs(self._folder, exist_ok=True)
@@ -64,7 +93,8 @@ class Recorder:
         with open(os.path.join(self._folder, EVENTS), "wb") as file:
             file.write(events)
         record = {
-            "runs": self._runs,
+            "runs": sorted(self._runs, key=lambda run: run[1]),
+            "names": self._names,
             "libraries": {plan: _library_at(plan) for plan in plans},
             "threads": self._threads,
             "wall_clock": time.time_ns() - time.monotonic_ns(),  # MindSpore's profiler goes by that one

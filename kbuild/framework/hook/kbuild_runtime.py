@@ -7,9 +7,8 @@ import os
 from ctypes import c_int64, c_void_p
 
 KEPT_BLOCKS = 4  # of workspace: so many kernels can run at once without mapping memory
-_TABLE = "kbuild_runtime_1"
-# A user who sets one of these has asked for OpenMP's threads.
-OPENMP_SETTINGS = ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
+_TABLE, _RAISER = "kbuild_runtime_1", "kbuild_raise_1"
+_THROW_RUNTIME_ERROR = "_ZSt21__throw_runtime_errorPKc"  # takes the message
 
 
 class Block(ctypes.Structure):
@@ -31,7 +30,7 @@ class State(ctypes.Structure):
         *((name, c_int64) for name in ("threads", "flushes", "event_count", "event_limit")),
         ("blocks", Block * KEPT_BLOCKS),
         # Of the threads.
-        *((name, c_int64) for name in ("process", "is_launching", "helpers", "task", "data", "team")),
+        *((name, c_int64) for name in ("process", "launcher", "helpers", "task", "data", "team")),
         *((name, c_int64) for name in ("seats", "left", "launches", "sleepers")),
     )
 
@@ -52,6 +51,11 @@ class Runtime:
         self.state.clock_gettime, self.state.open_library, self.state.find_symbol = (
             address_of(ctypes.CDLL(None), name) for name in ("clock_gettime", "dlopen", "dlsym")
         )
+
+    def raise_failures(self) -> None:
+        """A kernel that fails then throws as MindSpore's own ops do, and the program gets a `RuntimeError`."""
+        throw = address_of(ctypes.CDLL("libstdc++.so.6"), _THROW_RUNTIME_ERROR)
+        c_void_p.in_dll(ctypes.CDLL(None), _RAISER).value = throw
 
     def use_threads(self, threads: int, flushes_subnormals: bool = False) -> None:
         """Runs kernels on at most so many threads, in place of the caller's OpenMP."""

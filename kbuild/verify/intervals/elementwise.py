@@ -28,6 +28,8 @@ def bound_elementwise(tolerance: Tolerance, op: Op, *operands: Bounds) -> Bounds
         doubts = []
     elif op.name in ("Equal", "NotEqual") or (op.name == "Cast" and op.output.dtype == BOOL):
         return _equality(op.name == "Equal", *operands)
+    elif op.name == "IsMinusZero":  # bounds do not tell the zeros apart
+        return settled(np.zeros(operands[0].low.shape, bool), operands[0].holds_zero(), operands[0].unknown)
     else:
         low, high = _extremes(op, operands)
         doubts = [*(x.unknown for x in operands), _jumps(op, operands), _doubtful_nan(low, high, operands)]

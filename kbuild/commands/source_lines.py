@@ -1,0 +1,39 @@
+"""Finds the lines of a model that a kernel's ops come from, in the graphs that MindSpore dumped under `--check`."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kbuild.description import Description
+from kbuild.framework.hook.kbuild_steps import GRAPHS
+
+_NODE = re.compile(r"^  %\d+\(.*?\) = (?:PrimFunc_)?(\w+)\(.*\n((?:      .*\n)*)", re.MULTILINE)
+_FRAME = re.compile(r"# In file (.+?):(\d+)(?:~\d+)?, [\d~]+/(.*)/$", re.MULTILINE)
+_STRUCTURE = ("MakeTuple", "TupleGetItem")
+_LIBRARY = re.compile(r"/mindspore/(nn|ops|mint|common|graph|train|numpy|scipy|boost|experimental|_extends|amp\.py)\b")
+
+
+class SourceLine(NamedTuple):
+    file: str
+    number: int
+    text: str
+
+
+def source_lines(folder: Path, kernel: Description, ops: Sequence[Any]) -> list[SourceLine]:
+    """For some of its ops, each line once. A gradient has the line of its forward op."""
+    all_ops = kernel.document["op_desc"]
+    heading = f"\nsubgraph @{kernel.document.get('composite_graph')}("
+    for dump in folder.glob(f"{GRAPHS}/**/graph_build*.ir"):
+        body = dump.read_text(errors="replace").partition(heading)[2].partition("\n}\n")[0]
+        nodes = [(name, notes) for name, notes in _NODE.findall(body) if name not in _STRUCTURE]
+        if [name for name, _ in nodes] == [op["name"] for op in all_ops]:  # both are in one order
+            lines = (_innermost(notes) for op, (_, notes) in zip(all_ops, nodes) if op in ops)
+            return list(dict.fromkeys(filter(None, lines)))
+    return []
+
+
+def _innermost(notes: str) -> SourceLine | None:
+    """Of the calls that led to a node, the last outside MindSpore."""
+    frames = [frame for frame in _FRAME.findall(notes) if not _LIBRARY.search(frame[0])]
+    return SourceLine(frames[-1][0], int(frames[-1][1]), frames[-1][2].strip()) if frames else None

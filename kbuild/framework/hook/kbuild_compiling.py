@@ -1,0 +1,209 @@
+"""Stands around each of MindSpore's compiles: completes its flags, and compiles again what kbuild cannot take."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from . import kbuild_flags as flags
+from . import kbuild_link as link
+
+_FLAGS = "MS_DEV_GRAPH_KERNEL_FLAGS"
+
+
+class Graph(NamedTuple):
+    """What an executor's `compile` is given."""
+
+    executor: Any
+    source: Any  # a cell or a function
+    arguments: Any
+    keywords: Any
+    phase: str  # the key under which the executor keeps the compiled graph
+    config: dict[str, Any]  # its `JitConfig`
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.source, "__qualname__", type(self.source).__name__))
+
+
+Watcher = Callable[[Graph], "contextlib.AbstractContextManager[None]"]
+
+
+class Compiler:
+    def __init__(self, core: Any, options: dict[str, Any]) -> None:
+        """Raises `AttributeError` if this MindSpore lacks a name that is needed."""
+        self._core, self._names, self._options = core, core.ms_ctx_param, options
+        self._variables = {name: text for name, text in os.environ.items() if name.startswith("_KBUILD_")}
+        self._users_text: dict[str, str] = {}  # for each text of flags that kbuild wrote, what it replaced
+        self._spaces = self._refusals_seen = 0
+        self._handed_back: list[str] = []
+        self._takes_whole_clusters = self._fuses_unknown_sizes = False
+        self._compiles = {executor: executor.compile for executor in (core.GraphExecutor_, core.JitExecutor_)}
+        self.watchers: list[Watcher] = []  # each stands around every compile of a graph that is to run
+        self.is_fusing = False  # in the latest compile
+        self.seconds = 0.0  # of all the compiles
+        for executor, compile_graph in self._compiles.items():
+            executor.compile = self._around(compile_graph)
+
+    def setting(self, name: str) -> Any:
+        """One of MindSpore's settings, without the warnings that `set_context` and `get_context` print."""
+        return self._core.MSContext.get_instance().get_param(getattr(self._names, name))
+
+    def change_setting(self, name: str, value: object) -> None:
+        self._core.MSContext.get_instance().set_param(getattr(self._names, name), value)
+
+    def _around(self, compile_graph: Callable[..., Any]) -> Callable[..., Any]:
+        def prepared(*given: Any) -> Any:
+            if len(given) != len(Graph._fields) or not isinstance(given[-1], dict):  # as a later release may call it
+                self.prepare()
+                return compile_graph(*given)
+            graph, started = Graph(*given), time.monotonic()
+            try:
+                return self._compile(graph._replace(config=dict(graph.config)))
+            finally:
+                self.seconds += time.monotonic() - started
+
+        return prepared
+
+    def _as_mindspore_would(self, graph: Graph) -> Any:
+        return self._compiles[type(graph.executor)](*graph)
+
+    def _compile(self, graph: Graph) -> Any:
+        self.prepare(graph.config)
+        link.note("fused" if self.is_fusing else "unfused")
+        if self.is_fusing and not self._fuses_unknown_sizes and _has_unknown_size(graph.arguments):
+            link.note("unknown sizes")
+        if graph.phase.startswith("export"):
+            return self._as_mindspore_would(graph)
+        with contextlib.ExitStack() as watching:
+            for watcher in self.watchers:
+                watching.enter_context(watcher(graph))
+            return self._fused_if_possible(graph) if self.is_fusing else self._as_mindspore_would(graph)
+
+    def _fused_if_possible(self, graph: Graph) -> Any:
+        try:
+            compiled = self._handing_back(graph) if self._takes_whole_clusters else self._as_mindspore_would(graph)
+        except Exception as error:
+            if not self._options["fuse"] and not self._takes_whole_clusters:
+                raise  # the program asked for MindSpore's fusion, so this is what it gets without kbuild
+            cause = first_line(error)
+        else:
+            ctypes.CDLL(None).malloc_trim(0)  # the passes leave the heap full of holes, and tensors have their own pool
+            return compiled
+        compiled = self.unfused(graph)  # a fault of the program's is raised here
+        print(f"kbuild: warning: a graph runs unfused, because it cannot be fused: {cause}", file=sys.stderr)
+        return compiled
+
+    def _handing_back(self, graph: Graph) -> Any:
+        """An op that kbuild cannot build would leave its whole cluster unfused, so the graph is compiled without it.
+
+        MindSpore's own way, a `_split.json`, kills the program if two nodes share the kernel.
+        """
+        try:
+            while True:
+                try:
+                    compiled = self._as_mindspore_would(graph)
+                except Exception:  # as when it cannot take a missing kernel's cluster apart
+                    if not self._hand_back(graph):
+                        raise
+                else:
+                    if not self._hand_back(graph):
+                        return compiled
+        finally:
+            self._handed_back = []
+
+    def _hand_back(self, graph: Graph) -> bool:
+        """Gives whether the last compile met an op that kbuild refuses. The next will then leave it out."""
+        names = link.refused_ops()
+        new, self._refusals_seen = names[self._refusals_seen :], len(names)
+        if refused := [name for name in dict.fromkeys(new) if name not in self._handed_back]:
+            self._handed_back += refused
+            print(f"kbuild: fusing a graph again, with {', '.join(refused)} left to MindSpore", file=sys.stderr)
+            self.prepare(graph.config)
+        return bool(refused)
+
+    def unfused(self, graph: Graph) -> Any:
+        """Compiles it with no fusion."""
+        before, os.environ[_FLAGS] = os.environ.get(_FLAGS), "--opt_level=0"
+        try:
+            return self._as_mindspore_would(graph)
+        finally:
+            if before is None:
+                del os.environ[_FLAGS]
+            else:
+                os.environ[_FLAGS] = before
+
+    def prepare(self, config: dict[str, Any] | None = None) -> None:
+        """Completes the flags in the place that MindSpore will take them from."""
+        os.environ.update(self._variables)  # the program may have cleared them
+        if self.setting("device_target") == "GPU" and (device := self.setting("device_id")):
+            os.environ["_KBUILD_DEVICE"] = str(device)  # for the server, which verifies kernels there
+        if self._options["fuse"]:
+            self.change_setting("enable_graph_kernel", True)
+        in_context = self.setting("graph_kernel_flags")
+        self.change_setting("graph_kernel_flags", self._users_text.get(in_context, in_context))
+        if _FLAGS in os.environ:
+            os.environ[_FLAGS] = self._completed(os.environ[_FLAGS])
+        elif config and "graph_kernel_flags" in config:
+            config["graph_kernel_flags"] = self._completed(config["graph_kernel_flags"])
+        else:
+            self.change_setting("graph_kernel_flags", self._completed(in_context))
+        if self._options["check"]:  # the setting wins over the variable, which the program may use for its own files
+            self.change_setting("compile_cache_path", self._options["check"][0])
+        elif not link.is_frozen():
+            self._inspect_folder()
+
+    def _completed(self, text: str) -> str:
+        text = self._users_text.get(text, text)
+        given, is_cpu = flags.parse(text), self.setting("device_target") == "CPU"
+        self.is_fusing = given.get("opt_level", "2" if self.setting("enable_graph_kernel") else "0") != "0"
+        self._fuses_unknown_sizes = flags.is_dynamic(given)
+        chooses = is_cpu and self._options["chooses"] and self.is_fusing
+        self._takes_whole_clusters = chooses and flags.takes_whole_clusters(given)
+        if self._takes_whole_clusters:
+            # MindSpore warns of a pass that is disabled twice, unless the text has changed in between.
+            self._spaces = 1 - self._spaces
+            completed = flags.text_of(flags.with_whole_clusters(given, self._handed_back)) + " " * self._spaces
+        elif self.is_fusing:
+            if self._fuses_unknown_sizes and self.setting("device_target") != "Ascend":
+                os.environ.setdefault("MS_DEV_SYMBOL_JIT", "off")  # it would abort, on a file that it has yet to write
+                given = flags.for_dynamic_kernels(given)
+            completed = flags.text_of(flags.with_mindspores_choice(given, is_cpu))
+        else:
+            return text
+        self._users_text[completed] = text
+        return completed
+
+    def _inspect_folder(self) -> None:
+        root = self.setting("compile_cache_path") or os.environ.get("MS_COMPILER_CACHE_PATH", "")
+        folder = os.path.join(root, "akg_kernel_meta")
+        if not os.access(next(filter(os.path.exists, (folder, root, "."))), os.W_OK):
+            link.note("read-only")
+        if os.path.isdir(folder):
+            _inspect(os.path.realpath(folder))
+
+
+def first_line(error: Exception) -> str:
+    """MindSpore's messages may start with rules and headings."""
+    return next((line for line in str(error).splitlines() if line.strip() and line[0] != "-"), type(error).__name__)
+
+
+def _has_unknown_size(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return any(map(_has_unknown_size, value))
+    is_tensor = isinstance(value, sys.modules["mindspore"].Tensor)
+    return is_tensor and any(extent is None or extent < 0 for extent in value.shape)
+
+
+@functools.cache
+def _inspect(folder: str) -> None:
+    if not link.call(["inspect", folder]):
+        import subprocess
+
+        subprocess.run(link.cold_command(["inspect", folder]), stdin=subprocess.DEVNULL)

@@ -1,0 +1,201 @@
+"""A graph's twin is the same graph with no fusion. It runs from the program's state, which is then put back."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib
+import os
+import random
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from . import kbuild_states as states
+from .kbuild_compiling import Compiler, Graph, first_line
+from .kbuild_states import Comparison, State
+
+_SEEDS: Any = importlib.import_module("mindspore.common.seed")
+_new_seeds = random.Random()
+_NUDGE, _SHORT_NUDGE = 1e-4, 4e-3  # above MindSpore's own errors, such as that of its float32 Tanh
+_NUDGES = ((0, 1), (0, -1), (1, 1), (1, -1))  # a seed and a sign: of a pair, one tips whatever is about to tip
+_OP = re.compile(r"^  %\d+\(.*?\) = (?:PrimFunc_)?(\w+)\((.*)", re.MULTILINE)
+# To run these twice would show outside the graph.
+_OUTWARD = re.compile(
+    r"Py(Execute|Interpret|Func)|\w*Hook\w*|GetNext|\w*Summary|TensorDump|Send|Receive|Broadcast|Reduce(Scatter)?|"
+    r"All(Reduce|Gather|toAll)\w*|Barrier|Collective\w+|Dist\w+|MapTensor\w+"
+)
+
+
+def seed_unseeded_ops() -> None:
+    """An op with no seed draws its own as it starts. Drawn here, that is as random, and a twin can have the same."""
+    graph_seed = _SEEDS._get_graph_seed
+
+    def always_seeded(*arguments: Any) -> Any:
+        seeds = graph_seed(*arguments)
+        return seeds if any(seeds) else (_new_seeds.randrange(1, 2**31), _new_seeds.randrange(1, 2**31))
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("mindspore.nn.", "mindspore.ops.")) and vars(module).get("_get_graph_seed") is graph_seed:
+            vars(module)["_get_graph_seed"] = always_seeded
+
+
+def _generators() -> tuple[Any, ...]:
+    """All that a compile may draw constants and seeds from."""
+    return dict(_SEEDS._KERNEL_SEED), _new_seeds.getstate(), random.getstate(), np.random.get_state()
+
+
+def _set_generators(saved: tuple[Any, ...]) -> None:
+    _SEEDS._KERNEL_SEED.clear()
+    _SEEDS._KERNEL_SEED.update(saved[0])
+    for set_state, state in zip((_new_seeds.setstate, random.setstate, np.random.set_state), saved[1:]):
+        set_state(state)
+
+
+@contextlib.contextmanager
+def _silence() -> Iterator[None]:
+    """Drops what a `Print` op writes."""
+
+    def flush() -> None:
+        sys.stdout.flush()
+        ctypes.CDLL(None).fflush(None)
+
+    flush()
+    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere), open(os.dup(1), "wb") as kept:
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            flush()
+            os.dup2(kept.fileno(), 1)
+
+
+class Twin:
+    def __init__(self, graph: Graph, core: Any, compiler: Compiler) -> None:
+        """Made just before the graph is compiled. It is compiled itself when it is first needed."""
+        self.graph, self._core, self._compiler, self._generators = graph, core, compiler, _generators()
+        self._runs: dict[str, int] = {}  # of each copy so far, by its phase
+        self._steps, self._text, self._has_failed = 0, "", False
+        self._addresses: list[int] = []
+        self._parameters: dict[str, Any] | None = None
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        if self._parameters is None:
+            self._parameters = dict(self.graph.executor.get_params(self.graph.phase))
+        return self._parameters
+
+    def judge(self, inputs: tuple[Any, ...], run: Callable[[], Any], report: Callable[..., None]) -> Any:
+        """Gives the result of the program's own step, after which the state is what that step left."""
+        self._steps += 1
+        if obstacle := self._obstacle():
+            self._has_failed = True
+            report("not judged", obstacle)
+            return run()
+        start, error, unfused = states.copy_of(states.state_of(self.parameters, inputs)), None, {}
+        try:
+            unfused = self._step(inputs, start)[1]
+        except Exception as raised:
+            error, self._has_failed = first_line(raised), True
+        try:
+            result = run()
+            fused = states.state_of(self.parameters, inputs, result)
+        except Exception as raised:
+            report(
+                *(["agrees"] if error else ["differs", f"raises, and the unfused one does not: {first_line(raised)}"])
+            )
+            raise
+        if error:
+            report("differs", f"goes on where the unfused one raises: {error}")
+        else:
+            with np.errstate(all="ignore"):
+                report(*self._verdict(inputs, start, states.copy_of(fused), unfused))
+        return result
+
+    def _obstacle(self) -> str:
+        self._text = self._text or self._core.dump_func_graph(self.graph.executor.get_func_graph(self.graph.phase))
+        ops = _OP.findall(self._text)
+        outward = [
+            name for name, rest in ops if _OUTWARD.fullmatch(name) or (name != "Print" and "side_effect_io" in rest)
+        ]
+        addresses = [array.ctypes.data for array in states.state_of(self.parameters, ()).values()]
+        self._addresses = self._addresses or addresses
+        weights = re.findall(r"^%para\d+.*has_default", self._text, re.MULTILINE)
+        causes = {
+            "it is not for the CPU": self._compiler.setting("device_target") != "CPU",
+            "it runs inside an eager gradient": self._core.PyNativeExecutor_.get_instance().requires_grad(),
+            f"its {''.join(outward[:1])} op acts outside the graph": bool(outward),
+            "two of its parameters have one name": len(weights) > len(self.parameters),
+            "its parameters were replaced between two steps": addresses != self._addresses,
+            "an earlier step could not be compared": self._has_failed,
+        }
+        return next((cause for cause, holds in causes.items() if holds), "")
+
+    def _verdict(self, inputs: tuple[Any, ...], start: State, fused: State, unfused: State) -> tuple[str, str]:
+        has_short_floats = "Float16" in self._text
+        comparison = Comparison(start, fused, unfused, has_short_floats)
+        draws = "side_effect_hidden" in self._text
+        if draws and comparison.differing():
+            again = self._step(inputs, start, copy=1)[1]
+            if Comparison(start, again, unfused, has_short_floats).differing():
+                return "not judged", "its random numbers cannot be repeated"
+        for number, (seed, sign) in enumerate(_NUDGES):
+            if comparison.differing():
+                nudged = _nudged(start, seed, sign * (_SHORT_NUDGE if has_short_floats else _NUDGE))
+                # Each copy of a graph draws the same random numbers in its first run, in its second, and so on.
+                with contextlib.suppress(RuntimeError):  # the nudge has moved an index out of range
+                    comparison.allow_for(*self._step(inputs, nudged, copy=(2 + number) * draws))
+        if not (names := comparison.differing()):
+            return "agrees", ""
+        others = f"; {len(names) - 1} more tensors differ" * (len(names) > 1)
+        return "differs", f"does not end where the unfused one does: {comparison.describe(names[0])}{others}"
+
+    def _step(self, inputs: tuple[Any, ...], start: State, copy: int = 0) -> tuple[State, State]:
+        """Runs one copy of the unfused graph. Gives the states at its start and its end."""
+        phase, tensor = f"{self.graph.phase}.unfused{copy}", sys.modules["mindspore"].Tensor
+        if phase not in self._runs:
+            self._compile(phase)
+        own = states.map_tensors(lambda x: x if states.is_parameter(x) else tensor(x.asnumpy().copy()), inputs)
+        live = states.state_of(self.parameters, own)
+        kept = states.copy_of(live)
+        try:
+            while True:
+                for name, array in live.items():
+                    array[...] = start[name]
+                with _silence() if "= Print(" in self._text else contextlib.nullcontext():
+                    result = self.graph.executor(own, phase)
+                    end = states.copy_of(states.state_of(self.parameters, own, result))
+                self._runs[phase] += 1
+                if self._runs[phase] >= self._steps:
+                    return start, end
+        finally:
+            for name, array in live.items():
+                array[...] = kept[name]
+
+    def _compile(self, phase: str) -> None:
+        function, now = getattr(self.graph.source, "__func__", self.graph.source), _generators()
+        is_function = hasattr(function, "__code__")
+        _set_generators(self._generators)
+        if is_function:
+            function.__jit_function__ = True
+        try:
+            self._compiler.unfused(self.graph._replace(phase=phase))
+        finally:
+            _set_generators(now)
+            if is_function:
+                del function.__jit_function__
+        self._runs[phase] = 0
+
+
+def _nudged(state: State, seed: int, size: float) -> State:
+    """Whole numbers and scalars stay, since they are mostly masks, labels, counts and rates."""
+    signs, nudged = np.random.default_rng(seed), dict(state)
+    for name, array in state.items():
+        if array.size > 1 and states.is_float(array) and array.dtype.kind != "c":
+            wide = array.astype(np.float64)
+            moved = wide * (1 + size * signs.uniform(-1, 1, array.shape))
+            nudged[name] = np.where(wide == np.round(wide), wide, moved).astype(array.dtype)
+    return nudged
