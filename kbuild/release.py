@@ -1,4 +1,3 @@
 """This release's number. Reading it from the package's metadata would slow every build."""
 
 VERSION = "0.2.0"
-KERNEL_FORMAT = 3  # of the `.json` that `native` writes

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kbuild.description import Description
+from kbuild.framework.hook.kbuild_dumps import nodes_of, subgraphs_of
 from kbuild.framework.hook.kbuild_steps import GRAPHS
 
-_NODE = re.compile(r"^  %\d+\(.*?\) = (?:PrimFunc_)?(\w+)\(.*\n((?:      .*\n)*)", re.MULTILINE)
 _FRAME = re.compile(r"# In file (.+?):(\d+)(?:~\d+)?, [\d~]+/(.*)/$", re.MULTILINE)
 _STRUCTURE = ("MakeTuple", "TupleGetItem")
 _LIBRARY = re.compile(r"/mindspore/(nn|ops|mint|common|graph|train|numpy|scipy|boost|experimental|_extends|amp\.py)\b")
@@ -22,13 +22,12 @@ class SourceLine(NamedTuple):
 
 def source_lines(folder: Path, kernel: Description, ops: Sequence[Any]) -> list[SourceLine]:
     """For some of its ops, each line once. A gradient has the line of its forward op."""
-    all_ops = kernel.document["op_desc"]
-    heading = f"\nsubgraph @{kernel.document.get('composite_graph')}("
-    for dump in folder.glob(f"{GRAPHS}/**/graph_build*.ir"):
-        body = dump.read_text(errors="replace").partition(heading)[2].partition("\n}\n")[0]
-        nodes = [(name, notes) for name, notes in _NODE.findall(body) if name not in _STRUCTURE]
-        if [name for name, _ in nodes] == [op["name"] for op in all_ops]:  # both are in one order
-            lines = (_innermost(notes) for op, (_, notes) in zip(all_ops, nodes) if op in ops)
+    all_ops, heading = kernel.document["op_desc"], f"{kernel.document.get('composite_graph')}("
+    dumps = (path.read_text(errors="replace") for path in folder.glob(f"{GRAPHS}/**/graph_build*.ir"))
+    for subgraph in (text for dump in dumps for text in subgraphs_of(dump) if text.startswith(heading)):
+        nodes = [node for node in nodes_of(subgraph) if node.op not in _STRUCTURE]
+        if [node.op for node in nodes] == [op["name"] for op in all_ops]:  # both are in one order
+            lines = (_innermost(node.notes) for op, node in zip(all_ops, nodes) if op in ops)
             return list(dict.fromkeys(filter(None, lines)))
     return []
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable
 
+from kbuild.compiler import KERNEL_FORMAT
 from kbuild.compiler.cpu import elf, sized_entry
 from kbuild.compiler.cpu.costs import cost_model
 from kbuild.compiler.cpu.emit_module import write_program
@@ -19,7 +20,6 @@ from kbuild.compiler.passes.staging import Staging, plan_stages
 from kbuild.description import Description, Graph
 from kbuild.description.signature import signature_of
 from kbuild.description.usual_sizes import cases_of
-from kbuild.release import KERNEL_FORMAT
 
 Dump = Callable[[str, bytes], None]
 

@@ -18,8 +18,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from kbuild.compiler import KERNEL_FORMAT
 from kbuild.errors import KbuildError
-from kbuild.release import KERNEL_FORMAT
 
 _FIRST_RELEASE = "0.1.0"
 FIRST_ENTRY_MAGIC = b"kbuild entry 1\n"

@@ -156,7 +156,7 @@ def _aside(code: Code, body: Callable[[], Value]) -> Value:
 
 def _refuse(code: Code, name: str, graph: Graph) -> Value:
     """Prints the sizes, which a failure's fixed message cannot hold."""
-    parts: list[str | Value] = [f"kbuild: the kernel {name} was given these sizes:"]
+    parts: list[str | Value] = [f"kbuild: error: the kernel {name} was given sizes that do not fit one another:"]
     for tensor in graph.inputs[:_MOST_SHAPES_SHOWN]:
         for axis, extent in enumerate(tensor.shape):
             parts += [", " if axis else " [", str(extent) if is_known(extent) else as_value(code, extent)]

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable
 
+from kbuild.compiler import KERNEL_FORMAT
 from kbuild.compiler.cuda.dynamic import write_dynamic_kernel
 from kbuild.compiler.cuda.kernel import Source, write_kernel
 from kbuild.compiler.dump import describe_graph
@@ -11,7 +12,6 @@ from kbuild.compiler.llvm import codegen
 from kbuild.compiler.llvm.target import Target
 from kbuild.description import Description
 from kbuild.description.signature import signature_of
-from kbuild.release import KERNEL_FORMAT
 
 
 def source_of(description: Description, target: Target) -> Source:

@@ -22,6 +22,8 @@ _BOOKKEEPING = frozenset(
         # How a graph was sharded, which is done by the time it is described.
         "in_strategy out_strategy in_layout out_layout strategy gen_strategy strategy_gen_mode self_define_shard",
         "cross_batch skip_redistribution stage segment micro pipeline_end forward_end parameter_micro",
+        "grad_scale target_param opposite_rank manual_split parameter strided_slice_flag split_op optimizer_end",
+        "micro_interleaved_add_flag interleave_num grad_accu_num td_flag symbols_for_parallel RING_ATTENTION_INDEX",
     )
     for name in names.split()
 )

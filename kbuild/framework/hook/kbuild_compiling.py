@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from . import kbuild_flags as flags
 from . import kbuild_link as link
+from .kbuild_dumps import unordered_write
 
 _FLAGS = "MS_DEV_GRAPH_KERNEL_FLAGS"
 
@@ -94,11 +95,23 @@ class Compiler:
                 raise  # the program asked for MindSpore's fusion, so this is what it gets without kbuild
             cause = first_line(error)
         else:
+            cause = self._order_at_risk(graph)
+        if not cause:
             ctypes.CDLL(None).malloc_trim(0)  # the passes leave the heap full of holes, and tensors have their own pool
             return compiled
         compiled = self.unfused(graph)  # a fault of the program's is raised here
         print(f"kbuild: warning: a graph runs unfused, because it cannot be fused: {cause}", file=sys.stderr)
         return compiled
+
+    def dump(self, graph: Graph) -> str:
+        """The compiled graph as text, as it was before any fusion."""
+        compiled = graph.executor.get_func_graph(graph.phase)
+        return str(self._core.dump_func_graph(compiled)) if compiled else ""
+
+    def _order_at_risk(self, graph: Graph) -> str:
+        """Fusion moves ops, which only the graph's own edges hold in their order."""
+        name = unordered_write(self.dump(graph))
+        return name and f"MindSpore's graph does not say whether {name!r} is read before it is written, or after"
 
     def _handing_back(self, graph: Graph) -> Any:
         """An op that kbuild cannot build would leave its whole cluster unfused, so the graph is compiled without it.

@@ -50,6 +50,9 @@ class StepChecker:
     def _keeping_twin(self, graph: Graph) -> Iterator[None]:
         from .kbuild_twins import Twin
 
+        if users_folder := os.environ.get("MS_COMPILER_CACHE_PATH"):  # MindSpore would make it, but for `--check`
+            with contextlib.suppress(OSError):
+                os.makedirs(users_folder, exist_ok=True)
         twin = Twin(graph, self._core, self._compiler)
         yield
         if self._compiler.is_fusing:

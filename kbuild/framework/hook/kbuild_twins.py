@@ -16,13 +16,13 @@ import numpy as np
 
 from . import kbuild_states as states
 from .kbuild_compiling import Compiler, Graph, first_line
+from .kbuild_dumps import nodes_of, subgraphs_of
 from .kbuild_states import Comparison, State
 
 _SEEDS: Any = importlib.import_module("mindspore.common.seed")
 _new_seeds = random.Random()
 _NUDGE, _SHORT_NUDGE = 1e-4, 4e-3  # above MindSpore's own errors, such as that of its float32 Tanh
 _NUDGES = ((0, 1), (0, -1), (1, 1), (1, -1))  # a seed and a sign: of a pair, one tips whatever is about to tip
-_OP = re.compile(r"^  %\d+\(.*?\) = (?:PrimFunc_)?(\w+)\((.*)", re.MULTILINE)
 # To run these twice would show outside the graph.
 _OUTWARD = re.compile(
     r"Py(Execute|Interpret|Func)|\w*Hook\w*|GetNext|\w*Summary|TensorDump|Send|Receive|Broadcast|Reduce(Scatter)?|"
@@ -116,11 +116,9 @@ class Twin:
         return result
 
     def _obstacle(self) -> str:
-        self._text = self._text or self._core.dump_func_graph(self.graph.executor.get_func_graph(self.graph.phase))
-        ops = _OP.findall(self._text)
-        outward = [
-            name for name, rest in ops if _OUTWARD.fullmatch(name) or (name != "Print" and "side_effect_io" in rest)
-        ]
+        self._text = self._text or self._compiler.dump(self.graph)
+        nodes = (node for subgraph in subgraphs_of(self._text) for node in nodes_of(subgraph) if node.op != "Print")
+        outward = [node.op for node in nodes if _OUTWARD.fullmatch(node.op) or "side_effect_io" in node.attributes]
         addresses = [array.ctypes.data for array in states.state_of(self.parameters, ()).values()]
         self._addresses = self._addresses or addresses
         weights = re.findall(r"^%para\d+.*has_default", self._text, re.MULTILINE)

@@ -1,0 +1,21 @@
+"""Runs in MindSpore's Python: trains each program that it is given, and leaves what it found in the working folder."""
+
+import importlib.util
+import pickle
+import signal
+import sys
+from pathlib import Path
+
+_SECONDS = 120  # of CPU time for a program: MindSpore's optimiser can loop for ever
+
+for path in (Path(word) for word in sys.argv[1:] if word.endswith(".py")):
+    signal.setitimer(signal.ITIMER_VIRTUAL, _SECONDS)
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    print("program", path.stem, file=sys.stderr, flush=True)
+    try:
+        steps = list(module.train())
+    except Exception as error:  # it could not be set up
+        steps = [{"error": type(error).__name__, "message": str(error)}]
+    Path(f"{path.stem}.steps").write_bytes(pickle.dumps(steps))
