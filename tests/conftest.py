@@ -1,6 +1,7 @@
 import contextlib
 import importlib.util
 import os
+import resource
 import shutil
 
 import pytest
@@ -15,6 +16,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the tests already run on every core
 
+MEMORY_CAP = 6 << 30  # of each process
 MINDSPORE_VARIABLES = {"2.7.1": "KBUILD_TEST_MINDSPORE", "2.10.0": "KBUILD_TEST_MINDSPORE_NEW"}
 # Read now, because every test runs without the user's KBUILD_* settings.
 MINDSPORE_PYTHONS = {version: os.environ.get(variable) for version, variable in MINDSPORE_VARIABLES.items()}
@@ -26,13 +28,18 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line(
-        "markers", "thorough(part): only under --thorough; with `part`, just the cases that name it"
+        "markers", "thorough(**values): only under --thorough; with values, just the cases whose parameters have them"
     )
+    # Every process that a test starts inherits this, so a test that runs away fails and the machine goes on.
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    if soft == resource.RLIM_INFINITY or soft > MEMORY_CAP:
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, hard))
 
 
 def pytest_collection_modifyitems(config, items):
     def is_left_out(item):
-        return any("".join(mark.args) in item.name.partition("[")[2] for mark in item.iter_markers("thorough"))
+        marks = item.iter_markers("thorough")
+        return any(all(item.callspec.params[name] == x for name, x in mark.kwargs.items()) for mark in marks)
 
     items[:] = [item for item in items if config.getoption("--thorough") or not is_left_out(item)]
 
@@ -61,6 +68,11 @@ def _python_with(version):
 @pytest.fixture(scope="session")
 def mindspore_python():
     return _python_with("2.7.1")
+
+
+@pytest.fixture(scope="session")
+def later_mindspore_python():
+    return _python_with("2.10.0")
 
 
 @pytest.fixture(scope="session", params=MINDSPORE_VARIABLES)

@@ -13,7 +13,7 @@ import numpy as np
 
 from kbuild import machine
 from kbuild.compiler.cpu.failures import BAD_INDEX, NO_MEMORY, UNFIT_SIZES
-from kbuild.description.dtypes import DTYPES
+from kbuild.description.dtypes import BFLOAT16, DTYPES
 from kbuild.description.graph import UNKNOWN
 from kbuild.errors import KbuildError, KernelIndexError, KernelMemoryError
 from kbuild.framework.hook.kbuild_runtime import Runtime, address_of
@@ -109,7 +109,8 @@ def _as_array(given: Any, position: int) -> Array:
     if isinstance(given, np.ndarray | np.generic):
         return np.asarray(given)
     if hasattr(given, "asnumpy"):  # MindSpore's, which waits for the op that makes it, and shares its memory
-        return np.asarray(given.asnumpy())
+        array = np.asarray(given.asnumpy())
+        return array.view(numpy_type(BFLOAT16)) if array.dtype.name == "bfloat16" else array  # it has a type of its own
     if not hasattr(given, "__dlpack__"):
         raise TypeError(f"input {position} must be a NumPy array or have __dlpack__, and is a {type(given).__name__}")
     try:

@@ -121,7 +121,7 @@ def _passed_on(op: Op, domain: _Domain) -> list[tuple[Tensor, _Domain]]:
         return [(op.inputs[0], domain._replace(low=-domain.high, high=-domain.low))]
     if op.name == "Mul" and op.inputs[0] == op.inputs[1] and domain.low > 0:
         return []
-    passes = op.name in _PASSING or (op.name == "Sub" and domain.urgency == 1)
+    passes = op.name in _PASSING or (op.name == "Sub" and domain.urgency in (1, _INDEX_URGENCY))
     return [(x, domain) for x in op.inputs] if passes else []
 
 

@@ -6,10 +6,10 @@ import signal
 import sys
 from pathlib import Path
 
-_SECONDS = 120  # of CPU time for a program: MindSpore's optimiser can loop for ever
+_SECONDS = 120  # for a program, after which the process ends: MindSpore hangs on a few
 
 for path in (Path(word) for word in sys.argv[1:] if word.endswith(".py")):
-    signal.setitimer(signal.ITIMER_VIRTUAL, _SECONDS)
+    signal.alarm(_SECONDS)
     spec = importlib.util.spec_from_file_location(path.stem, path)
     module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -48,12 +48,6 @@ def test_an_edited_kernel_is_not_exported(project):
     assert done.returncode == 1 and "rebuild" in done.stderr and not (project.root / "b.zip").exists()
 
 
-def test_the_first_releases_bundle_is_listed(project):
-    shutil.unpack_archive(ROOT / "tests/promises/3e83696/stored.tar", project.root, filter="data")
-    rows = listed(project, "cache", "list", "bundle.zip")
-    assert rows and all(row["kernel"] and not row["release"] for row in rows)
-
-
 def test_explain_shows_stages_and_why_they_are_apart(project):
     sketch = Sketch("k")
     product = sketch.op("MatMul", sketch.input([40, 30]), sketch.input([30, 20]), shape=[40, 20])

@@ -11,6 +11,7 @@ from kbuild.backends.base import Job
 from kbuild.backends.native import NativeBackend
 from kbuild.compiler.cpu import target
 from kbuild.reference import Results, numpy_type
+from kbuild.reference.evaluation import status_of
 from kbuild.verify import BY_THE_GRAPH, sample_inputs
 from kbuild.verify.trials import findings_of
 from tests.support.arm import arm_program, can_emulate
@@ -36,12 +37,17 @@ def arm_caller(tmp_path_factory):
 
 
 def assert_right_through(caller, library, description, convention):
-    graph, inputs = description.graph, sample_inputs(description.graph)
+    graph, inputs = description.graph, sample_inputs(description.graph, stray=False)
     tensors = [*graph.inputs, *(output.declared for output in graph.outputs)]
     data = b"".join(x.tobytes() for x in inputs).ljust(sum(x.nbytes for x in tensors), b"\x7b")
     symbol = description.name + ("_kernel" if convention == "first" else "")
     command = [*caller, library, symbol, convention, *(str(x.nbytes) for x in tensors)]
-    left, arrays = subprocess.check_output(command, input=data), []
+    done = subprocess.run(command, input=data, capture_output=True)
+    if status_of(graph, inputs):  # with nobody to raise it to, a failure ends the process
+        assert done.returncode == 1 and done.stderr.startswith(b"kbuild: error: index out of range: ")
+        return
+    assert done.returncode == 0, done.stderr
+    left, arrays = done.stdout, []
     for x in tensors:
         arrays.append(np.frombuffer(left[: x.nbytes], numpy_type(x.dtype)).reshape(x.shape))
         left = left[x.nbytes :]
@@ -90,3 +96,17 @@ def test_the_object_file_links(host_caller, tmp_path):
     flags = ["-shared", "-nostdlib", "-Wl,--no-undefined,--fatal-warnings"]
     subprocess.run(["gcc", *flags, "kernel.o", "-o", "linked.so"], cwd=tmp_path, check=True)
     assert_right_through(host_caller, tmp_path / "linked.so", description, "first")
+
+
+@pytest.mark.parametrize("convention", ("first", "second"))
+@pytest.mark.parametrize("is_arm", (False, True))
+def test_an_index_out_of_range_ends_a_c_program_with_the_ops_name(request, tmp_path, convention, is_arm):
+    sketch, caller = Sketch(), request.getfixturevalue("arm_caller" if is_arm else "host_caller")
+    description = sketch.parse(sketch.op("Gather", sketch.input([4]), sketch.input([1], "int32"), shape=[1], axis=0))
+    (tmp_path / "kernel.so").write_bytes(files_of(description, target.NAMED["armv8-a"] if is_arm else HOST)[".so"])
+    command = [*caller, tmp_path / "kernel.so", description.name + "_kernel" * (convention == "first"), convention]
+    done = subprocess.run([*command, "16", "4", "4"], input=np.int32([0, 0, 0, 0, 4, 0]).tobytes(), capture_output=True)
+    assert (
+        done.returncode == 1
+        and b"Gather (op_desc[0]) takes indices from -4 to 3, in the kernel Fused_test\n" in done.stderr
+    )

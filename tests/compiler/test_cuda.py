@@ -4,13 +4,14 @@ import hashlib
 import json
 import math
 import mmap
+import subprocess
 from collections import Counter
 
 import numpy as np
 import pytest
 
 from kbuild.compiler.cuda.pipeline import source_of
-from kbuild.compiler.cuda.target import CAPABILITIES, UnfitError
+from kbuild.compiler.cuda.target import CAPABILITIES, UnfitError, target_for
 from kbuild.compiler.cuda.threads import Thread
 from kbuild.runtime import cuda_emulator
 from kbuild.runtime.loader import ContractError
@@ -110,7 +111,7 @@ def test_each_schedule(name):
 
 
 @pytest.mark.parametrize(("first", "most_elements"), [(0, 2000), (1000, 200_000)])
-@pytest.mark.thorough("200000")
+@pytest.mark.thorough(most_elements=200_000)
 def test_random_graphs(first, most_elements):
     verdicts = Counter()
     for seed in range(first, first + 40):
@@ -246,4 +247,69 @@ def test_the_capability_comes_from_the_settings_and_is_in_the_key(project):
     assert project.kernels("rebuild", "out", "--backend=native")["a name"]["in_place"]
     project.configure('[backends.native]\ncompute_capability = "3.5"\n')
     done = project.run("build", "src", "--target=cuda")
-    assert done.returncode == 2 and "compute_capability = '3.5' is not one of" in done.stderr
+    assert done.returncode == 2 and "compute_capability = '3.5' is not a compute capability" in done.stderr
+
+
+def gathering(s):
+    return [s.op("Gather", s.input([6, 8]), s.input([300], "int32"), shape=[300, 8], axis=0)]
+
+
+def test_an_index_out_of_range_traps():
+    table, indices = np.ones((6, 8), np.float32), np.zeros(300, np.int32)
+    assert results_of(gathering, table, indices).outputs[0].all()
+    indices[-1] = 6
+    with pytest.raises(ContractError, match=r"trapped|failed on the GPU"):
+        results_of(gathering, table, indices)
+
+
+def test_sizes_that_mindspore_has_worked_out_are_still_passed():
+    description = described(lambda s: [s.op("Exp", s.input([3, 700]), input_is_dynamic_shape=True)])
+    facts = json.loads((files := files_of(description))[".json"])
+    assert facts["deviceShapes"] == [["3", "700"]] * 2 and facts["targetInfo"] == "" and facts["blockIdx.x"] == 3
+    assert spilled_bytes(files[".ptx"]) == 0 and verify(description, files).status == "verified"
+
+
+@pytest.mark.parametrize(
+    ("capability", "cpu"),
+    [
+        ("6.2", "sm_61"),
+        ("8.0", "sm_80"),
+        ("10.1", "sm_100"),
+        ("11.0", "sm_100"),
+        ("12.1", "sm_120"),
+        ("5.3", None),
+        ("x", None),
+    ],
+)
+def test_a_gpu_that_is_not_listed_gets_the_ptx_of_an_older_one(capability, cpu):
+    assert getattr(target_for(capability), "cpu", None) == cpu
+
+
+REJECTING_DRIVER = """
+#include <stdio.h>
+#include <stdlib.h>
+int cuInit(void) { return 0; }
+int cuDeviceGetCount(int *count) { *count = 2; return 0; }
+int cuDeviceGet(int *device, int number) {
+    FILE *opened = fopen(getenv("OPENED"), "w");
+    fprintf(opened, "%d", *device = number);
+    return fclose(opened);
+}
+int cuDevicePrimaryCtxRetain(void) { return 0; }
+int cuCtxSetCurrent(void) { return 0; }
+int cuDeviceGetAttribute(int *value, int attribute) { *value = attribute == 75 ? 8 : 6; return 0; }
+int cuModuleLoadData(void) { return 218; }
+int cuGetErrorName(int status, const char **name) { *name = "CUDA_ERROR_INVALID_PTX"; return 0; }
+"""
+
+
+@pytest.mark.parametrize(("capability", "verdict"), [("8.0", "INVALID_PTX"), ("9.0", "verified")])
+def test_only_a_kernel_that_no_device_can_run_is_emulated(project, capability, verdict):
+    """The stand-in for the driver has two GPUs of 8.6, and rejects all PTX."""
+    compiler = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", project.root / "libcuda.so.1"]
+    subprocess.run(compiler, input=REJECTING_DRIVER, text=True, check=True)
+    project.env |= {"LD_LIBRARY_PATH": str(project.root), "OPENED": str(project.root / "opened"), "DEVICE_ID": "3"}
+    project.describe("k")
+    project.configure(f'[backends.native]\ncompute_capability = "{capability}"\n')
+    kernel = project.build("--target=cuda", "--verify", backends="native")["k"]
+    assert verdict in (kernel["error"] or kernel["verdict"]) and (project.root / "opened").read_text() == "1"

@@ -77,9 +77,8 @@ def test_models_at_other_sizes():
     assert sum(verified_calls(model_description(seed, 2, scale=8), seed, tries=2) for seed in range(3)) >= 3
 
 
-@pytest.mark.parametrize("cases", [CASES[::4], CASES], ids=["some", "all"])
-@pytest.mark.thorough("all")
-def test_each_op_is_refused_or_right(cases):
+def test_each_op_is_refused_or_right(is_thorough):
+    cases = CASES if is_thorough else CASES[::4]
     statics = [parse(json.dumps(described(case.op, case.expected)).encode()) for case in cases]
     assert sum(verified_calls(static, seed, tries=2) > 0 for seed, static in enumerate(statics)) > len(cases) / 2
 
@@ -289,5 +288,6 @@ def test_sizes_that_do_not_fit_end_the_program_with_a_message(build, shapes, sho
     )
     job = pickle.dumps((NATIVE.compile(Job(description)).files[".so"], description.name, shapes))
     done = subprocess.run([sys.executable, "-c", program], input=job, capture_output=True)
-    message = f"kbuild: error: the kernel {description.name} was given sizes that do not fit one another: {shown}\n"
-    assert (done.returncode, done.stderr.decode()) == (1, message)
+    cause = f"the kernel {description.name} was given sizes that do not fit one another"
+    printed = f"kbuild: error: {cause}: {shown}\nkbuild: error: sizes do not fit: {cause}\n"
+    assert (done.returncode, done.stderr.decode()) == (1, printed)

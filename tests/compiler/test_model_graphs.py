@@ -29,7 +29,7 @@ def test_models(case):
 
 
 @pytest.mark.parametrize("cpu", ("x86-64-v2", "x86-64-v3"))
-@pytest.mark.thorough("v2")
+@pytest.mark.thorough(cpu="x86-64-v2")
 def test_narrower_vectors(cpu):
     for case in TALL[:4]:
         assert assert_right(description_of(*case), runnable(cpu)).status == "verified"

@@ -7,15 +7,13 @@ from collections import Counter
 
 import pytest
 
-from kbuild.compiler.cpu.costs import cost_model
+from kbuild.compiler import pipeline
 from kbuild.compiler.cpu.emit_module import write_program
 from kbuild.compiler.cpu.target import NAMED
 from kbuild.compiler.ir.nodes import Buffer
 from kbuild.compiler.ir.stages import signature
 from kbuild.compiler.llvm.builder import Code
 from kbuild.compiler.passes import plan_memory
-from kbuild.compiler.passes.lower import lower
-from kbuild.compiler.passes.staging import plan_stages
 from kbuild.description import parse
 from kbuild.description.dtypes import FLOAT32
 from tests.support.describe import Sketch
@@ -24,7 +22,7 @@ from tests.support.native import HOST, assert_right, files_of
 
 
 def levels_of(description, target=HOST):
-    return plan_stages(lower(description.graph), cost_model(target)).levels
+    return pipeline.stages_of(description.graph, target).levels
 
 
 def program_of(description, target=HOST):
@@ -117,11 +115,12 @@ def test_a_long_graph_is_cut_into_short_functions_that_reuse_their_workspace():
 
 
 @pytest.mark.parametrize("rows", (2, 64))
-def test_a_broadcast_right_operand_is_packed_once(rows):
+def test_a_broadcast_right_operand_is_not_copied_for_each_batch(rows):
     sketch = Sketch()
     a, b = sketch.input([8192, 4, rows, 1024]), sketch.input([1, 4, 1024, 256])
     description = sketch.parse(sketch.op("BatchMatMul", a, b, shape=[8192, 4, rows, 256]))
-    assert program_of(description).shared_bytes <= 4 * 1024 * 256 * 4
+    program = program_of(description)
+    assert program.shared_bytes + program.private_bytes <= 4 * 1024 * 256 * 4
 
 
 def test_views_of_views_do_not_multiply_the_work():

@@ -4,7 +4,10 @@ import ctypes
 import json
 import math
 import os
+import resource
+import subprocess
 import sys
+from pathlib import Path
 
 import mindspore as ms
 import numpy as np
@@ -68,8 +71,41 @@ class Cubed(nn.Cell):
 
 def late_nan():
     function = ms.jit(_logarithm)
-    for shift in (3, 2.5, 0):
+    for shift in (*[3] * 30, 0, 0):
         function(ms.Tensor(X + np.float32(shift))).asnumpy()
+
+
+def _gamma(x):
+    return ops.acosh(ops.erfinv(x * 2) + 9)
+
+
+def nan_of_an_unfused_op():
+    function = ms.jit(_gamma)
+    for scale in (0.1, 0.1, 0.1, 1):
+        function(ms.Tensor(X * np.float32(scale))).asnumpy()
+
+
+def noisy_training():
+    """Dropout has no seed, Adam makes whole steps of the bias's gradient that is only rounding, and the step prints."""
+    ms.set_context(mode=ms.PYNATIVE_MODE)
+    net = nn.SequentialCell(nn.Dense(6, 40), nn.BatchNorm1d(40), nn.Tanh(), nn.Dropout(p=0.5), nn.Dense(40, 1))
+    optimizer = nn.Adam(net.set_train().trainable_params(), 0.01, eps=1e-12)
+    gradient = ms.grad(Cubed(net), None, optimizer.parameters)
+
+    @ms.jit
+    def step(x):
+        print(optimizer.global_step[0])
+        return optimizer(gradient(x))
+
+    for _ in range(3):
+        step(ms.Tensor(X))
+    return int(optimizer.global_step)
+
+
+def writes_into_the_cache_folder():
+    small()
+    with open(os.path.join(os.environ["MS_COMPILER_CACHE_PATH"], "notes"), "w") as file:
+        file.write("mine")
 
 
 def _logarithm(x):
@@ -79,9 +115,67 @@ def _logarithm(x):
     return y
 
 
+def only_jit():
+    """Two unlike graphs, and a gradient of one from outside."""
+    ms.set_context(mode=ms.PYNATIVE_MODE)
+    function = ms.jit(_logarithm)
+    for x in (X + 3, np.tile(X + 3, (500, 10))):
+        for _ in range(4):
+            function(ms.Tensor(x)).asnumpy()
+    for _ in range(3):
+        ms.grad(function)(ms.Tensor(X[:1] + 3)).asnumpy()
+
+
 def eager_with_jit():
     ms.set_context(mode=ms.PYNATIVE_MODE)
     ms.jit(_logarithm)(ms.Tensor(X)).asnumpy()
+    for _ in range(60):
+        _logarithm(ms.Tensor(np.tile(X, (200, 100)))).asnumpy()
+
+
+class Wide(nn.Cell):
+    def construct(self, a, b):
+        scores = ops.tanh(ops.matmul(a, b))
+        return ops.matmul(scores, scores.T).sum()
+
+
+def short_of_memory():
+    net, a, b = Wide(), ops.ones((64, 4)), ops.ones((4, 300_000))
+    net(a, a.T).asnumpy()
+    net.compile(a, b)
+    b.asnumpy()
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (used + (40 << 20), limits[1]))
+    try:
+        net(a, b).asnumpy()
+    except RuntimeError as error:
+        return str(error)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+
+
+def threads():
+    from _kbuild.kbuild_runtime import State
+
+    return State.in_dll(ctypes.CDLL(None), "kbuild_runtime_1").threads
+
+
+def threads_of_a_child():
+    return json.loads(subprocess.check_output([sys.executable, __file__, "threads"]))
+
+
+class Pooled(nn.Cell):
+    def construct(self, x):
+        return ops.adaptive_avg_pool2d(ops.tanh(x * 2) + 1, (70, 70)) * x[0, 0, 0, 0] + 2
+
+
+def too_many_windows():
+    """Gives the kernels that were loaded."""
+    Pooled()(ops.ones((2, 3, 100, 100))).asnumpy()
+    return sorted(
+        {line.split("/")[-1] for line in Path("/proc/self/maps").read_text().splitlines() if "/Fused_" in line}
+    )
 
 
 def any_batch():
@@ -153,7 +247,10 @@ class Masked(nn.Cell):
 def short_mask():
     net, unknown = Masked(), ms.Tensor(shape=[None, None], dtype=ms.float32)
     net.set_inputs(unknown, unknown)
-    return net(ops.ones((4, 64)), ops.ones((2, 64))).asnumpy().tolist()
+    try:
+        return net(ops.ones((4, 64)), ops.ones((2, 64))).asnumpy().tolist()
+    except RuntimeError as error:
+        return str(error)
 
 
 def with_jit_config():
@@ -262,7 +359,7 @@ def rank():
     communication.init()
     small()
     with open(f"trained-{communication.get_rank()}", "w") as file:
-        json.dump(batches()["losses"], file)
+        json.dump([threads(), *batches()["losses"]], file)
 
 
 if __name__ == "__main__":

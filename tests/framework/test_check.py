@@ -5,9 +5,10 @@ import re
 import shlex
 import sys
 
+import numpy as np
 import pytest
 
-from tests.support.running import PROGRAMS, ROOT, TRAIN, run
+from tests.support.running import HABITS, PROGRAMS, ROOT, TRAIN, WITH_ADAM_FAULT, run
 
 
 def test_a_subtly_wrong_kernel_is_named_and_leaving_it_unfused_restores_the_loss(project, mindspore_python):
@@ -30,17 +31,47 @@ def test_a_subtly_wrong_kernel_is_named_and_leaving_it_unfused_restores_the_loss
     assert "1 left unfused" in err and re.findall(r"unfused has '(.*)', which", err) == ["no-such-layer"]
 
 
-@pytest.mark.thorough("2.7.1")
-def test_a_nan_is_traced_to_its_op(project, any_mindspore_python):
-    done = project.run("run", "--fuse", "--check-calls=3", "--", any_mindspore_python, PROGRAMS, "small", "late_nan")
-    assert done.returncode == 1 and "call 3 of" in done.stderr and "makes a NaN" in done.stderr, done.stderr
+@pytest.mark.thorough(any_mindspore_python="2.7.1")
+def test_a_late_nan_is_traced_to_its_op_and_its_line(project, any_mindspore_python):
+    done = project.run("run", "--fuse", "--check", "--", any_mindspore_python, PROGRAMS, "small", "late_nan")
+    assert done.returncode == 1 and "call 31 of" in done.stderr and "makes a NaN" in done.stderr, done.stderr
     assert re.search(r"1 of its \d+ ops show it:\n.*\n.* = Log\(", done.stderr)
+    line = PROGRAMS.read_text().splitlines().index("    y = ops.log(x * 2 + 0.5)") + 1
+    assert (
+        f"  {PROGRAMS}:{line}: y = ops.log(" in done.stderr
+        and "step 31 of _logarithm leaves the first NaN" in done.stderr
+    )
+
+    inputs = next(project.root.glob("kbuild-check-*/shrunk/inputs.npz"))
+    for wrong in (np.ones((4, 6), np.int32), np.ones((6, 4), np.float32), np.ones((4, 3))):
+        np.savez(inputs, wrong)
+        done = project.run("replay", inputs.parent)
+        assert done.returncode == 1 and "but the kernel takes float32 [4, 6]" in done.stderr
 
 
 @pytest.mark.thorough
-def test_right_kernels_pass(project, mindspore_python):
-    _, _, err = run(project, "--fuse", "--check", "--", mindspore_python, PROGRAMS, "small", "late_nan")
-    assert "check: 4 calls of 3 kernels are right" in err
+def test_a_nan_from_an_unfused_op_is_found_by_its_step(project, mindspore_python):
+    done = project.run("run", "--fuse", "--check", "--", mindspore_python, PROGRAMS, "nan_of_an_unfused_op")
+    assert done.returncode == 1 and "step 4 of _gamma leaves the first NaN, in output" in done.stderr, done.stderr
+    assert "look at the ops that were not fused" in done.stderr
+
+
+@pytest.mark.thorough(any_mindspore_python="2.10.0")
+def test_a_step_that_updates_a_weight_twice_is_named_though_every_kernel_is_right(project, any_mindspore_python):
+    project.env |= WITH_ADAM_FAULT
+    done = project.run("run", "--fuse", "--check", "--", any_mindspore_python, HABITS, "optimizers_with_a_schedule")
+    assert done.returncode == 1 and "kernels are right" in done.stderr, done.stderr
+    assert re.search(r"step 1 of Adam does not end .*: the parameter 'w\d' is 0.7656\d* at \[0\], not 0.9", done.stderr)
+
+
+@pytest.mark.thorough(any_mindspore_python="2.10.0")
+def test_right_steps_pass_and_the_program_sees_nothing_of_the_check(project, any_mindspore_python):
+    project.env["MS_COMPILER_CACHE_PATH"] = str(project.root / "mine")
+    programs = ("writes_into_the_cache_folder", "noisy_training")
+    done = project.run("run", "--fuse", "--check", "--", any_mindspore_python, PROGRAMS, *programs)
+    assert done.returncode == 0 and "check: 3 steps end where the unfused ones do" in done.stderr, done.stderr
+    assert done.stdout.split() == ["null", "0", "1", "2", "3"] and "not compared" not in done.stderr
+    assert [path.name for path in (project.root / "mine").iterdir()] == ["notes"]
 
 
 @pytest.mark.parametrize(("program", "cause"), [("eager_with_jit", "eager mode"), ("any_batch", "unknown sizes")])

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from kbuild.description.rules import RULES
 from kbuild.framework.hook import kbuild_flags as flags
 
@@ -24,9 +26,9 @@ def test_a_file_of_flags_replaces_the_others(tmp_path):
 
 
 def test_the_users_ops_win():
-    ours = chosen("--disable_cluster_ops=MatMul,Adam --enable_cluster_ops=Tan --enable_expand_ops=Elu")
+    ours = chosen("--disable_cluster_ops=MatMul,LayerNorm --enable_cluster_ops=Tan --enable_expand_ops=Elu")
     assert set(ours["enable_cluster_ops_only"]) == {*flags.CLUSTERED_OPS, "Tan"} - {"MatMul"}
-    assert set(ours["enable_expand_ops_only"]) == {*flags.EXPANDED_OPS, "Elu"} - {"Adam"}
+    assert set(ours["enable_expand_ops_only"]) == {*flags.EXPANDED_OPS, "Elu"} - {"LayerNorm"}
     assert chosen("--enable_cluster_ops_only=Add")["enable_cluster_ops_only"] == ["Add"]
 
 
@@ -40,3 +42,11 @@ def test_no_level_brings_back_a_pass_that_changes_formulas_unless_it_is_named():
 def test_other_generators_and_no_fusion_are_left_alone():
     for text in ("--opt_level=0", "--kernel_generator=AKG_V2", "--enable_dynamic_shape_fusion"):
         assert not flags.takes_whole_clusters(flags.parse(text))
+
+
+@pytest.mark.parametrize("is_cpu", (False, True))
+def test_mindspores_own_choice_loses_its_optimizers_unless_one_is_named(is_cpu):
+    given = flags.parse("--disable_expand_ops=Tile --enable_expand_ops=AdamWeightDecay")
+    disabled = flags.with_mindspores_choice(given, is_cpu)["disable_expand_ops"].split(",")
+    assert {"Tile", "Adam"} <= set(disabled) and "AdamWeightDecay" not in disabled
+    assert ("MaximumGrad" in disabled) == is_cpu

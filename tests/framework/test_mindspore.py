@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from kbuild.machine import usable_cores
 from tests.support.building import KBUILD, statuses, wait_for
 from tests.support.running import PROGRAMS, ROOT, TRAIN, backends, counts, run
 
@@ -57,6 +58,7 @@ def test_it_says_when_fusion_was_off(project, mindspore_python):
 
 
 def test_one_parameter_as_two_inputs(project, mindspore_python):
+    project.env["MS_DEV_GRAPH_KERNEL_FLAGS"] = "--enable_expand_ops=AssignAdd"
     programs = ("one_parameter_twice", "fuse", "one_parameter_twice")
     unfused, _, fused = run(project, "--", mindspore_python, PROGRAMS, *programs)[0]
     assert list(project.root.glob("akg_kernel_meta/*Exp*AssignAdd*.so"))
@@ -76,7 +78,7 @@ def test_one_build_serves_every_batch_size_and_static_kernels_serve_v2(project, 
     assert len(dynamic) > 5 and any("ReduceSum" in name for name in dynamic)
 
 
-@pytest.mark.thorough("2.10.0")
+@pytest.mark.thorough(any_mindspore_python="2.10.0")
 def test_one_build_serves_a_transformer_at_twenty_lengths(project, any_mindspore_python):
     (unfused, fused), tally, _ = run(project, "--", any_mindspore_python, PROGRAMS, "lengths", "dynamic_lengths")
     assert fused["losses"] == pytest.approx(unfused["losses"], rel=1e-4) and len(fused["losses"]) == 20
@@ -99,7 +101,7 @@ def test_four_ranks_in_one_folder_train_though_a_kernel_fails(project, mindspore
     with project.start("run", "--fuse", "--", "msrun", *ranks, PROGRAMS, "rank") as process:
         tally = counts(process.communicate(timeout=600)[1])
     losses = [json.loads((project.root / f"trained-{rank}").read_text()) for rank in range(4)]
-    assert all(one == pytest.approx(losses[0]) for one in losses)
+    assert all(one == pytest.approx(losses[0]) for one in losses) and losses[0][0] == max(1, usable_cores() // 4)
     assert tally["failed"] == 1 and tally["built"] > 1
     assert "FAILED Fused_Exp_" in "".join(log.read_text() for log in project.root.glob("worker_*.log"))
 
@@ -121,7 +123,7 @@ def test_a_rank_that_outlives_kbuild_run_is_still_served(project, mindspore_pyth
 
 
 @pytest.mark.parametrize("installed", [False, True])
-@pytest.mark.thorough("False")
+@pytest.mark.thorough(installed=False)
 def test_a_program_attaches_without_the_wrapper(project, mindspore_python, installed):
     """Where kbuild cannot be imported, it prints the code that attaches it."""
     printed = f"exec(__import__('subprocess').check_output({[*KBUILD, 'run', '--attach', '--fuse']!r}))"
@@ -162,15 +164,21 @@ def test_a_custom_kernel_outlives_its_compiler_and_its_folder_can_be_rebuilt(pro
     assert again["losses"] == first["losses"] and "is kept as it is" in err and "g++ is not on PATH" in err
 
 
-@pytest.mark.thorough("2.7.1")
+@pytest.mark.thorough(any_mindspore_python="2.7.1")
 def test_sizes_that_do_not_broadcast_fail_by_name(project, any_mindspore_python):
     project.env["MS_DEV_GRAPH_KERNEL_FLAGS"] = "--enable_dynamic_shape_fusion"
-    done = project.run("run", "--fuse", "--", any_mindspore_python, PROGRAMS, "short_mask")
-    assert (done.returncode, done.stdout) == (1, "") and re.search(r"kernel Fused_\w+ .*\[2, 64\]", done.stderr)
+    (raised,), _, err = run(project, "--fuse", "--", any_mindspore_python, PROGRAMS, "short_mask")
+    assert raised.startswith("sizes do not fit: the kernel Fused_") and re.search(r"kernel Fused_\w+ .*\[2, 64\]", err)
+
+
+@pytest.mark.thorough(any_mindspore_python="2.10.0")
+def test_a_child_has_all_the_cores_and_a_refused_workspace_raises(project, any_mindspore_python):
+    programs = ("threads", "threads_of_a_child", "short_of_memory")
+    (own, childs, raised), _, _ = run(project, "--fuse", "--", any_mindspore_python, PROGRAMS, *programs)
+    assert own == childs == usable_cores() and re.match(r"out of memory: the kernel Fused_MatMul.* bytes", raised)
 
 
 @pytest.mark.parametrize("is_late", [False, True])
-@pytest.mark.thorough("True")
 @pytest.mark.thorough
 def test_a_notebooks_cell_may_run_twice_and_warns_if_it_is_too_late(project, mindspore_python, is_late):
     cell = f"exec(__import__('subprocess').check_output({[*KBUILD, 'run', '--attach', '--fuse']!r}))"

@@ -101,3 +101,20 @@ def test_doctor_says_what_each_backend_lacks(project):
     assert "KBUILD_AKG_PYTHON" in trials["akg", "cpu"]["detail"]
     assert "no-such-compiler" in trials["mine", "aicore"]["detail"]
     assert project.run("doctor", "--backend=mine").returncode == 1
+
+
+def test_the_signal_that_ended_a_program_is_named(project):
+    done = project.run("run", "--", "sh", "-c", "kill -ILL $$")
+    assert done.returncode == 128 + signal.SIGILL and "the program was ended by SIGILL" in done.stderr
+
+
+def test_a_profile_never_replaces_what_the_program_wrote(project):
+    files = ("--profile-json=p.json", "--profile-trace=t.json")
+    done = project.run("run", *files, "--", "sh", "-c", "echo mine | tee p.json p.1.json > t.json")
+    assert {(project.root / name).read_text() for name in ("p.json", "p.1.json", "t.json")} == {"mine\n"}
+    assert "processes" in json.loads((project.root / "p.2.json").read_bytes()) and "goes to t.1.json" in done.stderr
+
+
+def test_a_profile_and_its_trace_cannot_share_a_file(project):
+    done = project.run("run", "--profile-json=p.json", "--profile-trace=./p.json", "--", "touch", "ran")
+    assert done.returncode == 2 and "a file of its own" in done.stderr and not (project.root / "ran").exists()

@@ -79,7 +79,7 @@ def kbuild_replies(project, messages):
 
 
 @pytest.mark.parametrize("name", ALIKE)
-@pytest.mark.thorough("two batches")
+@pytest.mark.thorough(name="two batches")
 def test_the_replies_are_the_same(project, mindspore_replies, name):
     messages = [*ALIKE[name], b"FINISH"]
     expected = mindspore_replies(messages)

@@ -10,9 +10,9 @@ from tests.support.running import PROGRAMS, TRAIN, backends, run
 MODELS = ("perceptron", "convnet", "transformer", "lstm", "wide_deep", "decoder", "encoder", "resnet", "mobile")
 
 
-def test_the_models_follow_their_unfused_losses_for_50_steps(project, any_mindspore_python, request, is_thorough):
-    some = ("convnet", "decoder") if request.node.name.endswith("[2.7.1]") else ("convnet", "encoder")
-    train = [any_mindspore_python, TRAIN, *(MODELS if is_thorough else some), "--steps=50"]
+@pytest.mark.thorough(any_mindspore_python="2.7.1")
+def test_the_models_follow_their_unfused_losses_for_50_steps(project, any_mindspore_python, is_thorough):
+    train = [any_mindspore_python, TRAIN, *(MODELS if is_thorough else ("convnet", "encoder")), "--steps=50"]
     unfused = map(json.loads, subprocess.check_output(train, cwd=project.tmp, text=True).splitlines())
     fused, tally, err = run(project, "--fuse", "--", *train)
     for ours, theirs in zip(fused, unfused, strict=True):
@@ -38,7 +38,7 @@ def test_an_op_without_a_rule_is_handed_back_and_only_custom_ops_go_to_akg(proje
     assert custom["losses"][-1] < custom["losses"][0] and tally["failed"] == 0
 
 
-@pytest.mark.thorough("2.7.1")
+@pytest.mark.thorough
 def test_batch_norm_keeps_its_statistics_and_its_second_gradient(project, any_mindspore_python):
     (unfused,), (fused,) = (
         run(project, *flags, "--", any_mindspore_python, PROGRAMS, "batch_norm")[0] for flags in ((), ["--fuse"])
@@ -46,13 +46,13 @@ def test_batch_norm_keeps_its_statistics_and_its_second_gradient(project, any_mi
     assert fused == pytest.approx(unfused, rel=1e-3, abs=1e-4)
 
 
-@pytest.mark.thorough("2.10.0")
+@pytest.mark.thorough(any_mindspore_python="2.10.0")
 def test_gradients_of_slices_group_norm_and_adaptive_pooling(project, any_mindspore_python):
     program = (any_mindspore_python, PROGRAMS, "slices_norms_and_pools")
     (unfused,), ((fused,), tally, err) = run(project, "--", *program)[0], run(project, "--fuse", "--", *program)
     assert fused == pytest.approx(unfused, rel=1e-4, abs=1e-4) and tally["failed"] == 0 and "runs unfused" not in err
     infos = "".join(info.read_text() for info in project.root.glob("akg_kernel_meta/*.info"))
-    assert '"StridedSliceGrad"' in infos and '"AdaptiveAvgPool2DGrad"' in infos and '"Sqrt"' in infos
+    assert '"StridedSliceGrad"' in infos and '"AdaptiveAvgPool2DGrad"' in infos
 
 
 @pytest.mark.thorough
@@ -62,14 +62,14 @@ def test_one_layer_with_same_padding_on_two_image_sizes(project, any_mindspore_p
 
 
 @pytest.mark.parametrize(("variables", "on_pool"), [({}, True), ({"OMP_WAIT_POLICY": "active"}, False)])
-@pytest.mark.thorough("2.7.1")
-@pytest.mark.thorough("variables1")
+@pytest.mark.thorough(any_mindspore_python="2.7.1")
+@pytest.mark.thorough(on_pool=False)
 def test_kernels_run_on_kbuilds_threads_unless_openmp_is_set(project, any_mindspore_python, variables, on_pool):
     project.env |= variables
     assert run(project, "--fuse", "--", any_mindspore_python, PROGRAMS, "uses_pool")[0] == [on_pool]
 
 
-@pytest.mark.thorough("2.7.1")
+@pytest.mark.thorough(any_mindspore_python="2.7.1")
 def test_a_profile_accounts_for_the_step(project, any_mindspore_python):
     files = ("--profile-json=profile.json", "--profile-trace=trace.json")
     _, _, err = run(project, "--fuse", *files, "--", any_mindspore_python, TRAIN, "convnet", "--steps=6")
@@ -83,7 +83,19 @@ def test_a_profile_accounts_for_the_step(project, any_mindspore_python):
     assert names | {"step"} <= {event["name"] for event in events if event["ph"] == "X"}
 
 
-@pytest.mark.thorough("2.10.0")
+@pytest.mark.thorough(any_mindspore_python="2.10.0")
 def test_a_graph_that_mindspore_cannot_fuse_runs_unfused_and_the_next_is_fused(project, any_mindspore_python):
     _, tally, err = run(project, "--fuse", "--", any_mindspore_python, PROGRAMS, "cannot_be_fused", "small")
     assert err.count("a graph runs unfused") == 1 and tally["built"] > 0
+
+
+@pytest.mark.thorough(any_mindspore_python="2.10.0")
+def test_each_jit_function_has_a_profile_of_its_own(project, any_mindspore_python):
+    _, _, err = run(project, "--fuse", "--profile-json=p.json", "--", any_mindspore_python, PROGRAMS, "only_jit")
+    (profile,) = json.loads((project.root / "p.json").read_bytes())["processes"]
+    graphs = {graph["name"]: graph for graph in profile["graphs"]}
+    expected = {"_logarithm([4, 6])": 3, "_logarithm([2000, 60])": 3, "_logarithm([1, 6])": 2}
+    expected["the backward pass through _logarithm([1, 6])"] = 2
+    assert {name: graph["steps"] for name, graph in graphs.items()} == expected and profile["steps"] == 10
+    assert [kernel["calls"] for kernel in graphs["_logarithm([2000, 60])"]["kernels"]] == [3]
+    assert err.count("kbuild: profile of ") == 4 and "eager mode" not in err

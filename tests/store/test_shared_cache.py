@@ -205,7 +205,7 @@ def test_a_slow_or_faulty_store_is_soon_left_alone(project, extra, delay, status
 
 
 @pytest.mark.parametrize("patience", [60, 0.5])
-@pytest.mark.thorough("60")
+@pytest.mark.thorough(patience=60)
 def test_a_store_that_throttles_for_a_while_is_used_again(extra, project, patience):
     script = f"""
 from kbuild.settings import Settings

@@ -30,7 +30,7 @@ def built(project):
 
 
 @pytest.mark.parametrize("words", [*WRITERS, ("run", "--profile-json"), ("run", "--profile-trace")])
-@pytest.mark.thorough("words5")
+@pytest.mark.thorough(words=("run", "--profile-trace"))
 def test_an_output_replaces_only_its_own_kind(built, words):
     rest = ["--", "true"] * (words[0] == "run")
     with zipfile.ZipFile(built.root / "photos.zip", "w") as other:

@@ -30,4 +30,5 @@ def c_kernel(folder, arguments, body, helpers="", name="Fused_test", **metadata)
     flags = ["-shared", "-fPIC", "-O0", "-ffp-contract=off", "-x", "c", "-", "-lm"]
     subprocess.run(["gcc", *flags, "-o", library], input=source, text=True, check=True)
     metadata = {"kernelName": f"{name}_kernel", "target": {"arch": os.uname().machine, "features": []}} | metadata
+    metadata |= {"numerics": "exact"} if metadata["target"] else {}
     return {".so": library.read_bytes(), ".json": json.dumps(metadata).encode()}

@@ -6,6 +6,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PROGRAMS = ROOT / "tests/framework/programs.py"
+HABITS = ROOT / "tests/framework/habits.py"
+WITH_ADAM_FAULT = {"MS_DEV_GRAPH_KERNEL_FLAGS": "--enable_expand_ops=Adam"}  # the pass may then run it twice
 TRAIN = ROOT / "examples/models/train.py"
 
 

@@ -40,7 +40,7 @@ def main(calls_path, results_path):
     for arguments in calls:
         try:
             results.append(call(*arguments))
-        except (RuntimeError, TypeError, ValueError) as error:
+        except (RuntimeError, TypeError, ValueError, IndexError) as error:
             results.append(str(error))
     with open(results_path, "wb") as file:
         pickle.dump(results, file)

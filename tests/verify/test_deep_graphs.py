@@ -80,8 +80,7 @@ def difference(graph, other):
     return max(np.abs(a - b).max() / np.sqrt(np.mean(np.square(a, dtype=float))) for a, b in zip(*results))
 
 
-@pytest.mark.thorough("seeds")
-@pytest.mark.parametrize("first", [0, *(pytest.param(first, id=f"seeds from {first}") for first in range(6, 48, 6))])
+@pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.thorough) for first in range(6, 48, 6))])
 def test_no_mutant_is_verified(first):
     verdicts = Counter()
     for seed in range(first, first + 6):

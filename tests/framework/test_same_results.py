@@ -1,0 +1,61 @@
+"""Whole programs give under `kbuild run --fuse` what they give without it."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.running import HABITS, ROOT, WITH_ADAM_FAULT, run
+
+
+@pytest.fixture(scope="module")
+def unfused(any_mindspore_python, tmp_path_factory):
+    printed = subprocess.check_output([any_mindspore_python, HABITS], cwd=tmp_path_factory.mktemp("unfused"))
+    return [json.loads(line) for line in printed.splitlines()]
+
+
+@pytest.mark.parametrize("fusion", ("kbuild", "mindspore"))
+@pytest.mark.thorough(any_mindspore_python="2.10.0")
+def test_habits_that_fusion_could_change(project, any_mindspore_python, unfused, fusion):
+    fused, tally, err = run(project, "--fuse", f"--fusion={fusion}", "--", any_mindspore_python, HABITS)
+    for ours, theirs in zip(fused, unfused, strict=True):
+        for name, numbers in theirs.items():
+            assert ours[name] == pytest.approx(numbers, rel=2e-4, abs=1e-5, nan_ok=True), name
+    assert unfused[2]["indices_out_of_range"].count("RuntimeError") >= 5 and tally["built"] > 5
+    assert err.count("a graph runs unfused") == err.count("whether 'r' is read before it is written") == 1
+    assert ("with MaskedFill, UnsortedSegmentSum left to MindSpore" in err) == (fusion == "kbuild")
+
+
+def generated(project, python, seeds, *options):
+    """The exit code, the counts and all that was printed."""
+    command = [sys.executable, ROOT / "scripts/programs", "--python", python, "--seeds", seeds, "--", *options]
+    done = subprocess.run(command, env=project.env, capture_output=True, text=True)
+    assert done.stdout, done.stderr
+    return done.returncode, json.loads(done.stdout.splitlines()[-1]), done.stdout
+
+
+def test_a_few_generated_programs(project, mindspore_python):
+    code, counts, printed = generated(project, mindspore_python, "1-6")
+    assert code == 0 and counts["agrees"] == 6 and counts["raise alike"] and counts["kernels"] > 30, printed
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("first", range(0, 330, 110))
+def test_many_generated_programs(project, mindspore_python, first):
+    code, counts, printed = generated(project, mindspore_python, f"{first}-{first + 109}")
+    assert code == 0 and counts["agrees"] >= 100, printed
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("seeds", "fusion", "least"), [("400-509", "kbuild", 100), ("0-29", "mindspore", 25)])
+def test_generated_programs_on_the_later_release(project, later_mindspore_python, seeds, fusion, least):
+    code, counts, printed = generated(project, later_mindspore_python, seeds, f"--fusion={fusion}")
+    assert code == 0 and counts["agrees"] >= least, printed
+
+
+@pytest.mark.thorough
+def test_generated_programs_catch_an_optimizer_that_runs_twice(project, mindspore_python):
+    project.env |= WITH_ADAM_FAULT
+    code, counts, printed = generated(project, mindspore_python, "0,2,4,30,32,34")
+    assert code == 1 and counts["differs"], printed
