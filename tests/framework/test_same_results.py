@@ -15,16 +15,27 @@ def unfused(any_mindspore_python, tmp_path_factory):
     return [json.loads(line) for line in printed.splitlines()]
 
 
+def assert_the_same(fused, unfused):
+    for ours, theirs in zip(fused, unfused, strict=True):
+        for name, found in theirs.items():
+            close = [one if isinstance(one, str) else pytest.approx(one, 2e-4, 1e-5, nan_ok=True) for one in found]
+            assert ours[name] == close, name
+
+
 @pytest.mark.parametrize("fusion", ("kbuild", "mindspore"))
-@pytest.mark.thorough(any_mindspore_python="2.10.0")
+@pytest.mark.thorough(any_mindspore_python="2.10.0", fusion="mindspore")
 def test_habits_that_fusion_could_change(project, any_mindspore_python, unfused, fusion):
     fused, tally, err = run(project, "--fuse", f"--fusion={fusion}", "--", any_mindspore_python, HABITS)
-    for ours, theirs in zip(fused, unfused, strict=True):
-        for name, numbers in theirs.items():
-            assert ours[name] == pytest.approx(numbers, rel=2e-4, abs=1e-5, nan_ok=True), name
+    assert_the_same(fused, unfused)
     assert unfused[2]["indices_out_of_range"].count("RuntimeError") >= 5 and tally["built"] > 5
     assert err.count("a graph runs unfused") == err.count("whether 'r' is read before it is written") == 1
     assert ("with MaskedFill, UnsortedSegmentSum left to MindSpore" in err) == (fusion == "kbuild")
+
+
+@pytest.mark.thorough(any_mindspore_python="2.10.0")
+def test_mindspores_own_choice_of_fusion_updates_each_weight_once(project, any_mindspore_python, unfused):
+    command = ("--fuse", "--fusion=mindspore", "--", any_mindspore_python, HABITS, "optimizers_with_a_schedule")
+    assert_the_same(run(project, *command)[0], unfused[:1])
 
 
 def generated(project, python, seeds, *options):

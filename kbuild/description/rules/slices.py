@@ -41,7 +41,9 @@ def _cuts(call: Call, first_mask: int, entries: int, shape: Shape) -> tuple[dict
         elif new_axis:
             kept.append(None)
         else:
-            cuts[axis] = _Cut(entry, open_begin, open_end, shrink)
+            # Where a shrunk axis is also open, MindSpore's slice takes position 0, but its gradient keeps to `begin`.
+            keeps_begin = shrink and call.op.name == "StridedSliceGrad"
+            cuts[axis] = _Cut(entry, 0 if keeps_begin else open_begin, open_end, shrink)
             kept += [] if shrink else [axis]
             axis += 1
     return cuts, [*kept, *range(axis, len(shape))]
@@ -125,7 +127,7 @@ def _places(b: Builder, extent: int, cut: _Cut, begin: Tensor, step: Tensor) -> 
     """For each position along an axis, where the slice has it, if the slice were to go on. Negative if it has not."""
     start = b.select(b.apply("Less", begin, 0), b.apply("Add", begin, extent), begin)
     if cut.is_open_at_begin:
-        start = b.select(b.apply("Less", step, 0), b.constant([0 if cut.shrinks else extent - 1], INT64), 0)
+        start = b.select(b.apply("Less", step, 0), b.constant([extent - 1], INT64), 0)
     distance = b.apply("Sub", b.iota((extent,), 0, INT64), b.apply("Minimum", b.apply("Maximum", start, 0), extent - 1))
     if cut.shrinks:
         return distance
