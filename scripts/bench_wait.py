@@ -15,6 +15,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+from kbuild.framework.hook.kbuild_flags import text_of, with_mindspores_choice
+
+FLAGS = text_of(with_mindspores_choice({"opt_level": "2"}, is_cpu=True))  # so that both sides ask for the same kernels
 TRAIN = Path(__file__).resolve().parent.parent / "examples/models/train.py"
 MODELS = ("perceptron", "convnet", "transformer", "lstm", "wide_deep")
 
@@ -23,7 +26,7 @@ def cold_run(launcher, python, model, size):
     """The seconds of waiting, the seconds of the first step, and the number of kernels."""
     with tempfile.TemporaryDirectory() as folder:
         variables = {
-            "MS_DEV_GRAPH_KERNEL_FLAGS": "--opt_level=2",
+            "MS_DEV_GRAPH_KERNEL_FLAGS": FLAGS,
             "MS_SUBMODULE_LOG_v": "{ME:1}",
             "MS_COMPILER_CACHE_PATH": folder,
             "KBUILD_CACHE_DIR": f"{folder}/cache",

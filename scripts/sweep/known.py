@@ -36,7 +36,7 @@ _KNOWN = (
         r"(?i)(softplus|mish).*(float64|edge inputs|x \* 8)",
         "unfused, Softplus is rough, in float32, and infinite for NaN",
     ),
-    (r"(?i)softmax.*edge inputs.*: nan for", "unfused, a NaN does not reach the rest of its row"),
+    (r"(?i)(softmax|MultiheadAttention).*edge inputs.*: nan for", "unfused, a NaN does not reach the rest of its row"),
     (r"gelu.*edge inputs.*e\+30?8 for inf", "unfused, the greatest value overflows on the way"),
     (r"mean\(.*int32.*edge inputs", "unfused, a mean of integers is rounded through float32"),
     (r"^(?!kbuild).*(SoftmaxCross.*x \* 200|x.abs\(\))", "MindSpore's own fusion changes the formula"),
