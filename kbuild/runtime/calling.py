@@ -4,7 +4,6 @@ import ctypes
 import functools
 import hashlib
 import os
-import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -70,7 +69,7 @@ class LoadedKernel:
     def __init__(self, kernel: Kernel, signature: Signature) -> None:
         self._kernel, self.signature, self._callbacks = kernel, signature, _callbacks()
         self._is_dynamic = _is_dynamic(signature)
-        weakref.finalize(self, kernel.close).atexit = False  # a daemon thread may be in a call
+        kernel.close_when_unused()
 
     def __call__(self, *inputs: Any) -> tuple[Array | None, ...]:
         wanted, results = self.signature["inputs"], self.signature["outputs"]

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import itertools
 import os
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import c_void_p
 from typing import Any, Self
@@ -104,6 +105,9 @@ class Kernel:
 
     def close(self) -> None:
         _ctypes.dlclose(self.library._handle)
+
+    def close_when_unused(self) -> None:
+        weakref.finalize(self, _ctypes.dlclose, self.library._handle).atexit = False  # a daemon thread may be in a call
 
     def __enter__(self) -> Self:
         return self

@@ -55,7 +55,9 @@ class _Recorder(StateAccess):
         return self._code.invoke(self._read("find_symbol", "ptr").name, [library, self._text(name)], "ptr")
 
     def raiser(self) -> Value:
-        return failures.raiser_or_exit(self._code, self._code.load(self._data(RAISER), "ptr"))
+        code, words = self._code, self._data(RAISER)
+        raisers = (code.load(code.offset(words, n, "ptr"), "ptr") for n in range(failures.RAISERS))
+        return failures.raiser_or_exit(code, *raisers)
 
     def watch(self, name: str, kernel_path: str, call_paths: Sequence[str], nan_path: str) -> Value:
         """Gives the message of the kernel's failure, or null."""

@@ -22,7 +22,7 @@ def library_with_state(
     code.lines.append(f"@{_REFERENCES} = external hidden constant i64")
     symbols = define(code)
     linked = link(codegen.object_code(code.text(), code.target), end_symbol=_REFERENCES)
-    sizes = {table: ctypes.sizeof(State), failures.RAISER: 8} | ({own_word: 8} if own_word else {})
+    sizes = {table: ctypes.sizeof(State), failures.RAISER: 8 * failures.RAISERS} | ({own_word: 8} if own_word else {})
     data = [elf.SharedData(name, size, len(linked.code) + 8 * n) for n, (name, size) in enumerate(sizes.items())]
     exports = {symbol: linked.functions[function] for symbol, function in symbols.items()}
     return elf.shared_library(elf.Image(code.target.arch, linked.code + bytes(8 * len(data)), exports, data))

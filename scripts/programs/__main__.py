@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from generate import generate
-from judge import difference, is_unfused_at_fault
+from judge import arbitrate, difference
 
 _RUNNER = Path(__file__).absolute().with_name("runner.py")
 _PROGRAMS_A_PROCESS = 20  # MindSpore frees little of what it compiles
@@ -62,8 +62,11 @@ def compare(programs, python, options, folder):
     doubtful = [n for n, (status, _) in enumerate(statuses) if status == "differs"]
     precise, _ = train([scripts[n] for n in doubtful], [*plainly, "--float64"], folder / "float64", unflagged)
     for n, steps in zip(doubtful, precise):
-        if steps and is_unfused_at_fault(fused[n], plain[n], steps):
-            statuses[n] = "unfused is wrong", statuses[n][1]
+        printed = log.partition(f"program {scripts[n].stem}\n")[2].partition("\nprogram ")[0]
+        if "is read before it is written" in printed:
+            statuses[n] = "unordered", statuses[n][1]
+        elif steps:
+            statuses[n] = arbitrate(fused[n], plain[n], steps), statuses[n][1]
     raised = sum(status == "agrees" and "error" in steps[-1] for (status, _), steps in zip(statuses, plain))
     return statuses, raised, log
 

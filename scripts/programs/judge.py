@@ -3,6 +3,7 @@
 import numpy as np
 
 _CLOSENESS, _LEAST = 1e-3, 2e-6  # of a tensor's greatest element; and for one that holds only rounding
+_DRIFT = 3  # how many times the effect of a precise Tanh is still rounding
 
 
 def _outline(steps):
@@ -43,13 +44,20 @@ def difference(fused, plain):
     return ""
 
 
-def is_unfused_at_fault(fused, plain, precise):
-    """Whether, at the first step where the two differ, the fused run is the nearer to `precise`.
+def arbitrate(fused, plain, precise):
+    """The status of two runs that differ, by `precise`: the unfused run with Tanh, Exp and their kin in float64.
 
-    That is the unfused run with Tanh, Exp and their kin in float64. MindSpore has most other ops only in float32.
+    MindSpore has most other ops only in float32, so in a program that magnifies rounding, all three runs drift apart.
     """
     if not _outline(fused) == _outline(plain) == _outline(precise):
-        return False
-    apart = list(_apart(fused, plain))
-    first = ((step, name) for step, name in apart if step == apart[0][0])
-    return all(_distance(fused[n][x], precise[n][x]) < _distance(plain[n][x], precise[n][x]) for n, x in first)
+        return "differs"
+    steps = {number for number, _ in _apart(fused, plain)}
+    errors = [(_error(fused[n], precise[n]), _error(plain[n], precise[n])) for n in steps]
+    if all(ours < theirs for ours, theirs in errors):
+        return "unfused is wrong"
+    return "rounding decides" if all(ours < _DRIFT * theirs for ours, theirs in errors) else "differs"
+
+
+def _error(step, precise):
+    """Of the worst tensor, in allowances."""
+    return max(_distance(step[name], x) / (_allowance(x) or _LEAST) for name, x in _arrays(precise))

@@ -41,7 +41,7 @@ residual: @f, @g = dense(), dense() => x = x + @g(ACT(@f(x)))
 layer norm: @norm = layer_norm() => x = @norm(x)
 rms norm: @gain = weight(WIDTH) => x = x * ops.rsqrt((x * x).mean(-1, keep_dims=True) + 0.01) * (1 + @gain)
 batch norm: @f, @norm = dense(bias=False), batch_norm(0.7) => x = @norm(@f(ops.sin(x)))
-dropout: @drop = nn.Dropout(p=0.25) => x = @drop(x)
+dropout: @drop = nn.Dropout(p=0.25) => x = ops.dropout(@drop(x), 0.125)
 gate: @f = dense(WIDTH, 2 * WIDTH) => a, b = ops.split(@f(x), WIDTH, 1); x = a * sigmoid(b)
 rotation: => x = x * 0.8 + ops.cat((-x[:, WIDTH // 2 :], x[:, : WIDTH // 2]), 1) * 0.6
 stack: => x = ops.stack(ops.unstack(x * x + x, 1)[::-1], 1) * 0.5

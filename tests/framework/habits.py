@@ -144,6 +144,13 @@ class Writes(nn.Cell):
     def __init__(self):
         super().__init__()
         self.r, self.join, self.norm = ms.Parameter(floats([1, 2, 3]), "r"), ops.Concat(), nn.BatchNorm1d(3).set_train()
+        self.sums = ms.Parameter(floats([[1, 2], [3, 4]]), "sums")
+
+    def reset(self, x):
+        ops.assign_add(self.sums, x * 2 + 1)
+        total = self.sums * 2
+        ops.assign(self.sums, ops.zeros_like(self.sums))
+        return total
 
     def through_a_write(self, x):
         return ops.assign_add(self.r, x * 2) * x * (2 if isinstance(self.join, ops.Concat) else 5)
@@ -160,8 +167,17 @@ class Writes(nn.Cell):
         return y + 1
 
 
+def _weighted(weights, logits, labels):
+    return ops.cross_entropy(logits, labels, weights)
+
+
+def a_label_from_the_end():
+    yield ms.grad(Call(_weighted))(floats([1, 2, 3]), floats([[1, 2, 4], [3, 2, 0]]), ms.Tensor([1, -1], ms.int32))
+
+
 def writes_and_control_flow():
     net, x = Writes(), floats([100, 200, 300])
+    yield from (Call(net.reset)(floats([[1, 2], [3, 4]])), net.sums)
     yield ms.grad(Call(net.through_a_write))(x)
     ms.grad(Call(net.norm_in_a_loop))(floats(np.arange(12).reshape(4, 3)), ms.Tensor(3))
     yield net.norm.moving_mean
@@ -183,6 +199,7 @@ ALL = (
     indices_out_of_range,
     a_step_that_raises_updates_nothing,
     edge_values,
+    a_label_from_the_end,
     writes_and_control_flow,
     a_third_derivative,
 )

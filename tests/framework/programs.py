@@ -178,6 +178,33 @@ def too_many_windows():
     )
 
 
+def _drawing(x):
+    masked = ms.vmap(ops.masked_fill)(x * 2, x > 0, x[:, 0])
+    return ops.dropout(masked + 1, 0.5) + ms.Tensor(np.random.rand(), ms.float32)
+
+
+def _halved(x):
+    return x * 0.5 + 1
+
+
+def compiled_twice():
+    """The first graph has an op that kbuild refuses, and draws a seed and a constant as it is compiled."""
+    ms.set_seed(1)
+    return [ms.jit(function)(ms.Tensor(X)).asnumpy().round(3).tolist() for function in (_drawing, _halved)]
+
+
+def next_draws():
+    return [np.random.rand(), ops.dropout(ops.ones(16), 0.5).asnumpy().tolist()]
+
+
+def _picked(x, indices):
+    return ops.gather_elements(x * 2, 1, indices) + 1
+
+
+def index_from_the_end():
+    ms.jit(_picked)(ms.Tensor(X), ms.Tensor([[0, -1]], ms.int32))
+
+
 def any_batch():
     net = Small()
     net.set_inputs(ms.Tensor(shape=[None, 6], dtype=ms.float32))
@@ -249,7 +276,7 @@ def short_mask():
     net.set_inputs(unknown, unknown)
     try:
         return net(ops.ones((4, 64)), ops.ones((2, 64))).asnumpy().tolist()
-    except RuntimeError as error:
+    except ValueError as error:
         return str(error)
 
 

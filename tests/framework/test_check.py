@@ -67,10 +67,10 @@ def test_a_step_that_updates_a_weight_twice_is_named_though_every_kernel_is_righ
 @pytest.mark.thorough(any_mindspore_python="2.10.0")
 def test_right_steps_pass_and_the_program_sees_nothing_of_the_check(project, any_mindspore_python):
     project.env["MS_COMPILER_CACHE_PATH"] = str(project.root / "mine")
-    programs = ("writes_into_the_cache_folder", "noisy_training")
+    programs = ("writes_into_the_cache_folder", "index_from_the_end", "noisy_training")
     done = project.run("run", "--fuse", "--check", "--", any_mindspore_python, PROGRAMS, *programs)
-    assert done.returncode == 0 and "check: 3 steps end where the unfused ones do" in done.stderr, done.stderr
-    assert done.stdout.split() == ["null", "0", "1", "2", "3"] and "not compared" not in done.stderr
+    assert done.returncode == 0 and "check: 4 steps end where the unfused ones do" in done.stderr, done.stderr
+    assert done.stdout.split() == ["null", "null", "0", "1", "2", "3"] and "not compared" not in done.stderr
     assert [path.name for path in (project.root / "mine").iterdir()] == ["notes"]
 
 

@@ -1,12 +1,13 @@
 """Whole programs give under `kbuild run --fuse` what they give without it."""
 
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 
-from tests.support.running import HABITS, ROOT, WITH_ADAM_FAULT, run
+from tests.support.running import HABITS, PROGRAMS, ROOT, WITH_ADAM_FAULT, run
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +37,18 @@ def test_habits_that_fusion_could_change(project, any_mindspore_python, unfused,
 def test_mindspores_own_choice_of_fusion_updates_each_weight_once(project, any_mindspore_python, unfused):
     command = ("--fuse", "--fusion=mindspore", "--", any_mindspore_python, HABITS, "optimizers_with_a_schedule")
     assert_the_same(run(project, *command)[0], unfused[:1])
+
+
+@pytest.mark.thorough(any_mindspore_python="2.10.0")
+def test_a_second_compile_moves_no_random_number_and_no_cached_graph(project, any_mindspore_python):
+    command = (any_mindspore_python, PROGRAMS, "compiled_twice", "next_draws")
+    plain = [json.loads(line) for line in subprocess.check_output(command, cwd=project.root).splitlines()]
+    project.env["MS_COMPILER_CACHE_ENABLE"] = "1"
+    cold, _, err = run(project, "--fuse", "--", *command)
+    assert cold == plain and "fusing a graph again" in err
+    assert len(list(project.root.glob("rank_0/graph_cache/compile_cache_*.mindir"))) == 2
+    warm, _, err = run(project, "--fuse", "--", *command)
+    assert warm[0] == plain[0] and re.findall(r"with (.*) left to MindSpore", err) == ["MaskedFill"]
 
 
 def generated(project, python, seeds, *options):
@@ -68,5 +81,5 @@ def test_generated_programs_on_the_later_release(project, later_mindspore_python
 @pytest.mark.thorough
 def test_generated_programs_catch_an_optimizer_that_runs_twice(project, mindspore_python):
     project.env |= WITH_ADAM_FAULT
-    code, counts, printed = generated(project, mindspore_python, "0,2,4,30,32,34")
-    assert code == 1 and counts["differs"], printed
+    code, counts, printed = generated(project, mindspore_python, "6,60,90,94")
+    assert code == 1 and counts["differs"] == 4, printed

@@ -1,5 +1,6 @@
 """`kbuild.load`."""
 
+import copy
 import ctypes
 import gc
 import json
@@ -192,3 +193,5 @@ def test_loads_keep_no_descriptor_and_are_unmapped_when_dropped(folder):
     assert held()[0] == before[0] and kernels[-1](np.ones(3, ml_dtypes.bfloat16))[0][0] == -1
     del kernels
     assert held() == before
+    twin = copy.copy(kbuild.load(folder / "short.so"))
+    assert twin(np.ones(3, ml_dtypes.bfloat16))[0][0] == -1

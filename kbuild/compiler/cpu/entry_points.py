@@ -63,7 +63,7 @@ def static_image(name: str, graph: Graph, ir: str, program: Program, target: Tar
 
 def runtime_data(exports: Container[str], plan_start: int) -> list[SharedData]:
     table = SharedData(RUNTIME_TABLE, 8 * len(CALLBACKS), plan_start + plan.place_of("runtime"))
-    raiser = SharedData(failures.RAISER, 8, plan_start + plan.place_of("raiser"))
+    raiser = SharedData(failures.RAISER, 8 * failures.RAISERS, plan_start + plan.place_of("raiser"))
     return [data for data in (table, raiser) if data.name not in exports]
 
 
@@ -73,7 +73,9 @@ def _common_code(target: Target) -> tuple[Code, Value, Value]:
     code.lines.append("@plan = external hidden constant i64")
     table = Value(code, "@plan", "ptr")
     code.function(
-        "ptr @raiser(ptr %message)", lambda: failures.raiser_or_exit(code, *_shared(table, "raiser", 1)), None
+        "ptr @raiser(ptr %message)",
+        lambda: failures.raiser_or_exit(code, *_shared(table, "raiser", failures.RAISERS)),
+        None,
     )
     return code, table, team.define_member(code)
 

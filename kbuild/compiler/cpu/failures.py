@@ -8,9 +8,10 @@ from kbuild.compiler.cpu import syscalls
 from kbuild.compiler.llvm.builder import Code, Value
 from kbuild.description import Graph
 
-# A process that has loaded kbuild's runtime may set this word to a function that takes a message and does not return.
-RAISER = "kbuild_raise_1"
-# Each message starts with one of these.
+# A process that has loaded kbuild's runtime may set these two words, each to a function that takes a message and does
+# not return. The second is for sizes that do not fit, since MindSpore raises another type of error for them.
+RAISER, RAISERS = "kbuild_raise_1", 2
+# Each message starts with one of these, and no two with the same letter.
 NO_MEMORY, UNFIT_SIZES, BAD_INDEX = "out of memory", "sizes do not fit", "index out of range"
 # A call ends with 0, or with the number of a message. Those of the graph's checks come after these.
 MEMORY_FAILURE, SIZES_FAILURE = 1, 2
@@ -49,12 +50,14 @@ def message_at(table: Value, number: Value) -> Value:
     return code.when(number > 0, look_up, [Value(code, "null", "ptr")])[0]
 
 
-def raiser_or_exit(code: Code, raiser: Value) -> Value:
+def raiser_or_exit(code: Code, usual: Value, for_sizes: Value) -> Value:
     """The body of `ptr @raiser(ptr %message)`. With nobody to tell, to return would pass garbage on as a result."""
+    message = Value(code, "%message", "ptr")
+    raiser = code.load(message, "i8").equals(ord(UNFIT_SIZES[0])).select(for_sizes, usual)
 
     def stop() -> None:
         syscalls.print_error(code, "kbuild: error: ")
-        syscalls.print_text(Value(code, "%message", "ptr"))
+        syscalls.print_text(message)
         syscalls.print_error(code, "\n")
         syscalls.exit_with_failure(code)
 

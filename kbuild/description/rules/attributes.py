@@ -12,6 +12,7 @@ _BOOKKEEPING = frozenset(
         # Names, and what the declared tensors say again.
         "input_names output_names instance_name IsFeatureMapInputList IsFeatureMapOutput dyn_input_sizes pri_format",
         "input_is_dynamic_shape output_is_dynamic_shape is_dynamic_shape is_dynamic_len output_used_num",
+        "primitive_function",
         # Where the op runs, and which pass made or saw it.
         "primitive_target cust_aicpu is_AICPU_kernel Akg visited keep_value_node_input is_backend_cast is_backed_cast",
         "cast_type is_load constexpr_prim forbid_reuse_result keep_alive side_effect_mem side_effect_propagate",

@@ -67,7 +67,10 @@ def _flat_positions(b: Builder, indices: Tensor, shape: Shape, axis: int) -> Ten
 
 def _named_elements(call: Call, shape: Shape) -> Tensor:
     axis = normal_axis(call.integer("dim", 1), len(shape))
-    return _flat_positions(call.b, _from_the_end(call, call.tensor(2), shape[axis]), shape, axis)
+    indices = _from_the_end(call, call.tensor(2), shape[axis])
+    if call.translation.process == "cpu" and call.op.inputs[2].value is None:
+        call.translation.wrapped_indices[call.op.inputs[2].name] = indices
+    return _flat_positions(call.b, indices, shape, axis)
 
 
 @rule("GatherD", reads="dim")
@@ -125,7 +128,9 @@ def _segment_sum(call: Call) -> Tensor:
         raise UnknownSizeError
     if call.integer("num_segments", 2, count) != count:
         raise InvalidOpError(f"'num_segments' is not the {count} of the declared output")
-    _require_indices(call, segments, count, None)  # a negative one drops its row
+    # A negative one drops its row, unless `GatherD` has rewritten it. A weighted cross entropy's gradient needs that.
+    segments = call.translation.wrapped_indices.get(call.op.inputs[1].name, segments)
+    _require_indices(call, segments, count, None)
     updates = b.reshape(x, (segments.size, math.prod(row)))
     sums = b.scatter_add(b.full((count, math.prod(row)), 0, x.dtype), b.reshape(segments, (segments.size,)), updates)
     return b.reshape(sums, (count, *row))

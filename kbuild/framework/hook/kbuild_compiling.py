@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 from . import kbuild_flags as flags
 from . import kbuild_link as link
 from .kbuild_dumps import unordered_write
+from .kbuild_repeats import Generators, drawing_again, variable_set, without_compile_cache
 
 _FLAGS = "MS_DEV_GRAPH_KERNEL_FLAGS"
 
 
 class Graph(NamedTuple):
-    """What an executor's `compile` is given."""
+    """What an executor's `compile` is given, and the generators as they were then."""
 
     executor: Any
     source: Any  # a cell or a function
@@ -27,6 +28,7 @@ class Graph(NamedTuple):
     keywords: Any
     phase: str  # the key under which the executor keeps the compiled graph
     config: dict[str, Any]  # its `JitConfig`
+    generators: Generators
 
     @property
     def name(self) -> str:
@@ -61,10 +63,10 @@ class Compiler:
 
     def _around(self, compile_graph: Callable[..., Any]) -> Callable[..., Any]:
         def prepared(*given: Any) -> Any:
-            if len(given) != len(Graph._fields) or not isinstance(given[-1], dict):  # as a later release may call it
+            if len(given) != len(Graph._fields) - 1 or not isinstance(given[-1], dict):  # as a later release may
                 self.prepare()
                 return compile_graph(*given)
-            graph, started = Graph(*given), time.monotonic()
+            graph, started = Graph._make((*given, Generators.now())), time.monotonic()
             try:
                 return self._compile(graph._replace(config=dict(graph.config)))
             finally:
@@ -73,7 +75,11 @@ class Compiler:
         return prepared
 
     def _as_mindspore_would(self, graph: Graph) -> Any:
-        return self._compiles[type(graph.executor)](*graph)
+        return self._compiles[type(graph.executor)](*graph[:-1])
+
+    def _again(self, graph: Graph) -> Any:
+        with drawing_again(graph.generators), without_compile_cache(self._core):
+            return self._as_mindspore_would(graph)
 
     def _compile(self, graph: Graph) -> Any:
         self.prepare(graph.config)
@@ -121,7 +127,7 @@ class Compiler:
         try:
             while True:
                 try:
-                    compiled = self._as_mindspore_would(graph)
+                    compiled = self._again(graph) if self._handed_back else self._as_mindspore_would(graph)
                 except Exception:  # as when it cannot take a missing kernel's cluster apart
                     if not self._hand_back(graph):
                         raise
@@ -142,15 +148,9 @@ class Compiler:
         return bool(refused)
 
     def unfused(self, graph: Graph) -> Any:
-        """Compiles it with no fusion."""
-        before, os.environ[_FLAGS] = os.environ.get(_FLAGS), "--opt_level=0"
-        try:
-            return self._as_mindspore_would(graph)
-        finally:
-            if before is None:
-                del os.environ[_FLAGS]
-            else:
-                os.environ[_FLAGS] = before
+        """Compiles it again, with no fusion."""
+        with variable_set(_FLAGS, "--opt_level=0"):
+            return self._again(graph)
 
     def prepare(self, config: dict[str, Any] | None = None) -> None:
         """Completes the flags in the place that MindSpore will take them from."""

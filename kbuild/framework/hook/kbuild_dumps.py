@@ -6,7 +6,12 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
-_NODE = re.compile(r"^  (%\d+)\([^\n]*?\) = (?:PrimFunc_)?([^(\n]*)(.*)\n((?:      .*\n)*)", re.MULTILINE)
+_NODE = re.compile(
+    r"^  (%\d+)\([^\n]*?\) = (?:PrimFunc_)?([^(\n]*)"
+    r"(.*(?:\n(?!      [:#] |  %\d+\(|  Return\().*)*)"  # a matrix or a string among the operands takes several lines
+    r"\n((?:      .*\n)*)",
+    re.MULTILINE,
+)
 _ATTRIBUTES = re.compile(r" (?:\{instance name|primitive_attrs|cnode_attrs|cnode_primal_attrs):")
 _OPERAND = re.compile(r"%para\d+|%\d+")
 _PASSING_ON = ("Load", "Depend")  # the result is the first operand's own memory

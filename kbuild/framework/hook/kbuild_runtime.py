@@ -8,7 +8,7 @@ from ctypes import c_int64, c_void_p
 
 KEPT_BLOCKS = 4  # of workspace: so many kernels can run at once without mapping memory
 _TABLE, _RAISER = "kbuild_runtime_1", "kbuild_raise_1"
-_THROW_RUNTIME_ERROR = "_ZSt21__throw_runtime_errorPKc"  # takes the message
+_THROWERS = ("_ZSt21__throw_runtime_errorPKc", "_ZSt24__throw_invalid_argumentPKc")  # each takes the message
 
 
 class Block(ctypes.Structure):
@@ -53,9 +53,9 @@ class Runtime:
         )
 
     def raise_failures(self) -> None:
-        """A kernel that fails then throws as MindSpore's own ops do, and the program gets a `RuntimeError`."""
-        throw = address_of(ctypes.CDLL("libstdc++.so.6"), _THROW_RUNTIME_ERROR)
-        c_void_p.in_dll(ctypes.CDLL(None), _RAISER).value = throw
+        """A kernel that fails then throws as MindSpore's own ops do: a `RuntimeError`, or a `ValueError` for sizes."""
+        library = ctypes.CDLL("libstdc++.so.6")
+        (c_void_p * 2).in_dll(ctypes.CDLL(None), _RAISER)[:] = [address_of(library, name) for name in _THROWERS]
 
     def use_threads(self, threads: int, flushes_subnormals: bool = False) -> None:
         """Runs kernels on at most so many threads, in place of the caller's OpenMP."""

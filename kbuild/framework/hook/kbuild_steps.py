@@ -53,10 +53,9 @@ class StepChecker:
         if users_folder := os.environ.get("MS_COMPILER_CACHE_PATH"):  # MindSpore would make it, but for `--check`
             with contextlib.suppress(OSError):
                 os.makedirs(users_folder, exist_ok=True)
-        twin = Twin(graph, self._core, self._compiler)
         yield
         if self._compiler.is_fusing:
-            self._twins[graph.phase] = twin, itertools.count(1)
+            self._twins[graph.phase] = Twin(graph, self._core, self._compiler), itertools.count(1)
 
     @contextlib.contextmanager
     def _dumping(self, graph: Graph) -> Iterator[None]:

@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import importlib
 import os
-import random
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -17,10 +16,10 @@ import numpy as np
 from . import kbuild_states as states
 from .kbuild_compiling import Compiler, Graph, first_line
 from .kbuild_dumps import nodes_of, subgraphs_of
+from .kbuild_repeats import new_seeds
 from .kbuild_states import Comparison, State
 
 _SEEDS: Any = importlib.import_module("mindspore.common.seed")
-_new_seeds = random.Random()
 _NUDGE, _SHORT_NUDGE = 1e-4, 4e-3  # above MindSpore's own errors, such as that of its float32 Tanh
 _NUDGES = ((0, 1), (0, -1), (1, 1), (1, -1))  # a seed and a sign: of a pair, one tips whatever is about to tip
 # To run these twice would show outside the graph.
@@ -36,23 +35,11 @@ def seed_unseeded_ops() -> None:
 
     def always_seeded(*arguments: Any) -> Any:
         seeds = graph_seed(*arguments)
-        return seeds if any(seeds) else (_new_seeds.randrange(1, 2**31), _new_seeds.randrange(1, 2**31))
+        return seeds if any(seeds) else (new_seeds.randrange(1, 2**31), new_seeds.randrange(1, 2**31))
 
     for name, module in list(sys.modules.items()):
         if name.startswith(("mindspore.nn.", "mindspore.ops.")) and vars(module).get("_get_graph_seed") is graph_seed:
             vars(module)["_get_graph_seed"] = always_seeded
-
-
-def _generators() -> tuple[Any, ...]:
-    """All that a compile may draw constants and seeds from."""
-    return dict(_SEEDS._KERNEL_SEED), _new_seeds.getstate(), random.getstate(), np.random.get_state()
-
-
-def _set_generators(saved: tuple[Any, ...]) -> None:
-    _SEEDS._KERNEL_SEED.clear()
-    _SEEDS._KERNEL_SEED.update(saved[0])
-    for set_state, state in zip((_new_seeds.setstate, random.setstate, np.random.set_state), saved[1:]):
-        set_state(state)
 
 
 @contextlib.contextmanager
@@ -75,8 +62,8 @@ def _silence() -> Iterator[None]:
 
 class Twin:
     def __init__(self, graph: Graph, core: Any, compiler: Compiler) -> None:
-        """Made just before the graph is compiled. It is compiled itself when it is first needed."""
-        self.graph, self._core, self._compiler, self._generators = graph, core, compiler, _generators()
+        """It is compiled when it is first needed."""
+        self.graph, self._core, self._compiler = graph, core, compiler
         self._runs: dict[str, int] = {}  # of each copy so far, by its phase
         self._steps, self._text, self._has_failed = 0, "", False
         self._addresses: list[int] = []
@@ -134,6 +121,8 @@ class Twin:
 
     def _verdict(self, inputs: tuple[Any, ...], start: State, fused: State, unfused: State) -> tuple[str, str]:
         has_short_floats = "Float16" in self._text
+        if "GatherD(" in self._text:
+            unfused = _without_wrapped_indices(start, fused, unfused)
         comparison = Comparison(start, fused, unfused, has_short_floats)
         draws = "side_effect_hidden" in self._text
         if draws and comparison.differing():
@@ -174,18 +163,22 @@ class Twin:
                 array[...] = kept[name]
 
     def _compile(self, phase: str) -> None:
-        function, now = getattr(self.graph.source, "__func__", self.graph.source), _generators()
+        function = getattr(self.graph.source, "__func__", self.graph.source)
         is_function = hasattr(function, "__code__")
-        _set_generators(self._generators)
         if is_function:
             function.__jit_function__ = True
         try:
             self._compiler.unfused(self.graph._replace(phase=phase))
         finally:
-            _set_generators(now)
             if is_function:
                 del function.__jit_function__
         self._runs[phase] = 0
+
+
+def _without_wrapped_indices(start: State, fused: State, unfused: State) -> State:
+    """The unfused `GatherD` adds the axis's extent to a negative index in the caller's own tensor. kbuild does not."""
+    kept = (name for name, x in start.items() if x.dtype.kind == "i" and np.array_equal(x, fused[name]))
+    return unfused | {name: np.where(start[name] < 0, start[name], unfused[name]) for name in kept}
 
 
 def _nudged(state: State, seed: int, size: float) -> State:
