@@ -1,5 +1,6 @@
 """Checks what a description means, and translates its ops into primitives."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,6 +16,8 @@ from kbuild.description.sizes import UnknownSizeError, is_known, unknown_extent
 
 # In any other layout, an op's shapes follow the vendor's rules, and a mismatch is no proof of a fault.
 _PLAIN_FORMATS = frozenset({"", "DefaultFormat", "ND", "NCHW", "NHWC", "NCDHW", "NDHWC"})
+# The sign of a zero operand of these can change only the sign of a zero result.
+_PASSING_ZEROS_ON = ("Add", "Sub", "Cast", "Reshape", "BroadcastTo")
 _LIKELY_ELEMENTS, _LEAST_HINT = 1 << 20, 32
 
 
@@ -105,6 +108,15 @@ class Translation:
             tuple(inputs), tuple(b.ops), outputs, writes, echoes, frozenset(self._accumulators), tuple(b.conditions)
         )
         return None if self.unsupported else graph._replace(status=status, checks=tuple(self.checks))
+
+    @functools.cached_property
+    def signed_zeros(self) -> set[str]:
+        """The tensors in which -0.0 for 0.0 could change a result. The maximum of a softmax is not among them."""
+        names = {written.name for written in self._outputs}
+        for op in reversed(in_dependency_order(self._inputs, self._ops, self._outputs)):
+            if op.name != "Exp" and (op.name not in _PASSING_ZEROS_ON or any(x.name in names for x in op.outputs)):
+                names.update(x.name for x in op.inputs)
+        return names
 
     def _status(self) -> Tensor | None:
         b, status = self.builder, None

@@ -102,7 +102,7 @@ def test_a_convolution_with_channels_last():
     assert_close(*by_kbuild(op, [expected], ["NHWC"] * 3), expected)
 
 
-def test_an_index_out_of_range_reads_zero_and_writes_nothing():
+def test_a_call_that_fails_touches_no_element_out_of_range():
     x = np.arange(1, 7, dtype=np.float32).reshape(2, 3)
     pairs, rows = np.array([[0, 3], [1, -1], [1, 2]], np.int32), np.array([2, -3, -1], np.int32)
     cases = [
@@ -136,3 +136,11 @@ def test_the_gradient_of_a_slice_must_fit_its_bounds(bounds, masks):
     op = single("StridedSliceGrad", np.ones(1 if masks else 3, np.float32), (6,), *((n,) for n in bounds), **masks)
     with pytest.raises(DescriptionError, match="bounds do not pick"):
         by_kbuild(op, [np.zeros(6, np.float32)])
+
+
+@pytest.mark.parametrize(("last", "looks"), [("Exp", False), ("Neg", True)])
+def test_a_maximum_looks_for_its_first_zero_only_where_the_sign_could_show(last, looks):
+    s = Sketch()
+    x = s.input((4, 300))
+    centred = s.op("Sub", x, s.op("ReduceMax", x, shape=(4, 1), axis=[1]))
+    assert any(op.name == "IsMinusZero" for op in s.parse(s.op(last, centred)).graph.ops) == looks

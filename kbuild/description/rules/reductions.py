@@ -61,7 +61,9 @@ def _reduce(call: Call) -> Tensor:
     else:  # the same, with the first elements looked at apart, which keeps the long loop short
         first = b.slice(x, [range(1) if axis in reduced else None for axis in range(len(x.shape))])
         extreme = b.select(b.apply("IsNan", first), first, b.reduce(name, _without_nan(b, name, x), axes))
-    return _in_declared_rank(call, _with_first_zero(b, extreme, x, sorted(reduced)), axes)
+    if call.op.outputs[0].name in call.translation.signed_zeros:
+        extreme = _with_first_zero(b, extreme, x, sorted(reduced))
+    return _in_declared_rank(call, extreme, axes)
 
 
 def _with_first_zero(b: Builder, extreme: Tensor, x: Tensor, axes: list[int]) -> Tensor:
