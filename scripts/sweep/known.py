@@ -13,10 +13,6 @@ _KNOWN = (
     (r"/ z \[complex.*edge inputs", "MindSpore expands complex division to a formula that overflows"),
     (r"\[::-1, -2:3:-2\]", "unfused, this slice is not reversed; kbuild's is NumPy's"),
     (
-        r"^(?!kbuild).*assign_add\(self.p, x \* y\) \[.*shapes or types",
-        "MindSpore declares the result [1], though the graph returns it",
-    ),
-    (
         r"^(?!kbuild).*raises (CReal|Fail to parse)",
         "MindSpore cannot fuse complex128, or a complex or bfloat16 constant",
     ),
@@ -30,11 +26,10 @@ _KNOWN = (
     ),
     (r"nn.(RNN|GRUCell|LSTMCell).*ordinary inputs", "unfused, float32 Tanh is up to 1e-4 off"),
     (r"gradient.*MultiheadAttention.*edge inputs: output 0 differs in 1 of", "sums of large terms cancel"),
-    (r"^(v2|dynamic): .*ops.assign\(self.p, x \+ y\) \* 2", "MindSpore declares the result [1], though it reads it"),
     (r"gradient.*label_smoothing.*float16.*dies", "MindSpore 2.7.1's optimiser loops for ever, before any fusion"),
     (
-        r"(?i)(softplus|mish).*(float64|edge inputs|x \* 8)",
-        "unfused, Softplus is rough, in float32, and infinite for NaN",
+        r"(?i)(softplus|mish).*(float64|x \* 8)",
+        "unfused, Softplus is rough, and in float32",
     ),
     (r"(?i)(softmax|MultiheadAttention).*edge inputs.*: nan for", "unfused, a NaN does not reach the rest of its row"),
     (r"gelu.*edge inputs.*e\+30?8 for inf", "unfused, the greatest value overflows on the way"),

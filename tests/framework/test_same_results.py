@@ -83,3 +83,10 @@ def test_generated_programs_catch_an_optimizer_that_runs_twice(project, mindspor
     project.env |= WITH_ADAM_FAULT
     code, counts, printed = generated(project, mindspore_python, "6,60,90,94")
     assert code == 1 and counts["differs"] == 4, printed
+
+
+@pytest.mark.thorough
+def test_the_result_of_a_write_stays_whole_under_mindspores_other_generators(project, mindspore_python):
+    command = [sys.executable, ROOT / "scripts/sweep", "--python", mindspore_python, "--flags=v2,dynamic"]
+    done = subprocess.run([*command, "--match=assign"], env=project.env, capture_output=True, text=True)
+    assert done.returncode == 0 and "known" not in done.stdout, done.stdout

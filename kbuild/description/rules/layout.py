@@ -18,7 +18,7 @@ def _unknown_symbols(x: WrittenTensor) -> list[str]:
     return [str(symbol) for symbol, extent in zip(symbols, x.shape) if extent == UNKNOWN]
 
 
-@rule("Reshape", "ExpandDims", "Squeeze", "Flatten", "EquivFormat", ignores="shape axis")
+@rule("Reshape", "ExpandDims", "Squeeze", "Flatten", "EquivFormat", ignores="shape axis format")
 def _reshape(call: Call) -> Tensor:
     x, shape, written = call.tensor(0), call.declared_shape, call.op.inputs[0].shape
     before, after = (_unknown_symbols(x) for x in (call.op.inputs[0], call.op.outputs[0]))

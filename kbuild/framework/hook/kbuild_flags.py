@@ -29,10 +29,10 @@ EXPANDED_OPS = ["LayerNorm", "LayerNormGrad"]
 _OPTIMIZERS = """
     Adam AdamApplyOneWithDecayAssign AdamWeightDecay ApplyMomentum LambApplyOptimizerAssign LambApplyWeightAssign
 """.split()  # noqa: SIM905
-# On the CPU the pass may shrink the result of a write to one element, though it is read.
-_WRITES = ["AssignAdd"]
 # Of the expanders that are on by default, these change the formula.
 _OTHER_FORMULAS = ["GeLU", "GeLUGrad", "MaximumGrad", "MinimumGrad", "Softplus", "SoftplusGrad"]
+# On the CPU the pass may also shrink the result of a write to one element, though it is read.
+_FAULTY_ON_CPU = {"expand": [*_OPTIMIZERS, *_OTHER_FORMULAS, "AssignAdd"], "cluster": ["Assign"]}
 # kbuild cuts a cluster into stages itself. Level 1 drops the passes that change formulas.
 _SPLITTERS = ["split.graph_kernel_splitter", "split.shape_ops_splitter"]
 # These make each write wait for all the outputs of a kernel that it depends on, in a time that grows with the cube of
@@ -79,10 +79,11 @@ def for_dynamic_kernels(flags: Flags) -> Flags:
 
 def with_mindspores_choice(flags: Flags, is_cpu: bool) -> Flags:
     """The pass's own choice, less what changes results. An op or a level that the user names stays."""
-    faulty = [*_OPTIMIZERS, *_WRITES, *_OTHER_FORMULAS] if is_cpu else _OPTIMIZERS
-    unwanted = [name for name in faulty if name not in _listed(flags, "enable_expand_ops")]
-    level = {"opt_level": _OPT_LEVEL} if is_cpu else {}
-    return level | flags | {"disable_expand_ops": _joined([*_listed(flags, "disable_expand_ops"), *unwanted])}
+    chosen = ({"opt_level": _OPT_LEVEL} if is_cpu else {}) | flags
+    for kind, faulty in (_FAULTY_ON_CPU if is_cpu else {"expand": _OPTIMIZERS}).items():
+        unwanted = [name for name in faulty if name not in _listed(flags, f"enable_{kind}_ops")]
+        chosen[f"disable_{kind}_ops"] = _joined([*_listed(flags, f"disable_{kind}_ops"), *unwanted])
+    return chosen
 
 
 def takes_whole_clusters(flags: Flags) -> bool:
