@@ -17,6 +17,7 @@ from pathlib import Path
 
 SIDE = Path(__file__).resolve().parent / "steps/side.py"
 MODELS = ("perceptron", "convnet", "transformer", "lstm", "wide_deep", "decoder", "encoder", "resnet", "mobile")
+EVERYDAY = ("digits", "bert", "tagger", "unet", "oscillator")
 PEERS = ("unfused", "AKG", "eager", "compile")
 _SETTLING_SECONDS = 0.25  # for the last side's threads to stop spinning
 
@@ -75,7 +76,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--python", required=True, type=os.path.abspath, help="has MindSpore and decorator")
     parser.add_argument("--torch", type=os.path.abspath, help="a Python that has PyTorch")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--models", nargs="+", choices=MODELS + EVERYDAY, default=MODELS)
     parser.add_argument("--peers", nargs="+", choices=PEERS, help="by default all that there is a Python for")
     parser.add_argument("--cores", type=int, help="pin every side to so many cores")
     parser.add_argument("--steps", type=int, default=8, help="in a turn")

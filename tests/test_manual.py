@@ -42,7 +42,7 @@ def test_shipping_to_a_machine_with_kbuild(build_host, tmp_path, mindspore_pytho
     set_writable(folder, False)
     printed = follow(["$ kbuild run --fuse --cpu x86-64-v3 -- python train.py\n"], folder, environment)
     assert (
-        printed[-1].startswith("kbuild: 0 built, 0 cached, 3 already in place, 0 failed") and "only" not in printed[-1]
+        printed[-1].startswith("kbuild: 0 built, 0 cached, 1 already in place, 0 failed") and "only" not in printed[-1]
     )
     set_writable(folder, True)
     shutil.rmtree(folder / "akg_kernel_meta")

@@ -191,15 +191,15 @@ def _answer(words: list[str], tally: Tally) -> None:
         settings = origin.applied_to(_settings_of(session["folder"], session["settings"]))
         if what == "serve v2":  # its caller would fail on a kernel of AKG's, but can split one that is missing
             settings = settings._replace(backend=settings.backend or ("native",))
-        if what.startswith("serve"):
+        if what.startswith("serve") or what == "plan":
             from kbuild.cli.serve import show_failure
             from kbuild.framework.server import Server
 
             server = Server(settings, int(subject), True, tally, lambda one: show_failure(one, session["settings"]))
             server.origin = origin
             if session["check"]:  # a recorder has only the first convention's entry point
-                server.recording = Recording(session["check"][0], session["check"][1] * (what == "serve"))
-            server.serve(*map(int, descriptors))
+                server.recording = Recording(session["check"][0], session["check"][1] * (what != "serve v2"))
+            (server.answer_request if what == "plan" else server.serve)(*map(int, descriptors))
         else:
             from kbuild.framework.inspection import inspect
 

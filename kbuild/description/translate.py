@@ -75,6 +75,7 @@ class Translation:
         self.echoes: set[str] = set()  # those of them that a model can read: the results of `Assign`
         self.integer_quotients: dict[str, tuple[Tensor, Tensor]] = {}  # the operands of each `Div` into an integer
         self.wrapped_indices: dict[str, Tensor] = {}  # what the unfused `GatherD` leaves in its tensor of indices
+        self.lstm_runs: dict[tuple[Tensor, ...], Any] = {}  # by their operands
         self.atomic_sums: set[str] = set()
         self.sticky_flags: set[str] = set()  # the results of `ElemAny`: several kernels set one flag, none clears it
         self._accumulators: set[int] = set()

@@ -6,7 +6,7 @@ import re
 import select
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from kbuild import log, machine
 from kbuild.engine.engine import Engine
@@ -55,6 +55,23 @@ class Server:
         finally:
             self._engine.close()
 
+    def answer_request(self, requests: int, replies: int) -> None:
+        """For the plan of one graph."""
+        from kbuild.framework import planning
+
+        def build(descriptions: Sequence[bytes], folder: str) -> None:
+            self._answer(Order(descriptions), folder)
+
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        try:
+            with open(requests, "rb") as request, contextlib.suppress(_Gone), self._watching(replies):
+                plan = planning.answer(request.read(), self._settings.unfused, build, self._tally)
+                with open(os.dup(replies), "wb") as reply:
+                    reply.write(plan)
+            os.close(replies)
+        finally:
+            self._engine.close()
+
     @contextlib.contextmanager
     def _watching(self, replies: int) -> Iterator[None]:
         """End of file is not enough: nothing is read during a build, and the framework's forks hold the pipes open."""
@@ -77,13 +94,13 @@ class Server:
     def _framework_lives(self) -> bool:
         return os.path.exists(self._current_folder_link)  # a zombie has none
 
-    def _answer(self, order: Order) -> None:
+    def _answer(self, order: Order, folder: str = "") -> None:
         """Whatever goes wrong, the reply must be True: after any other, the other ranks hang."""
         started = time.monotonic()
         try:
             signal.signal(signal.SIGINT, _interrupt)
             try:
-                self._build(order)
+                self._build(order, folder or self._folder_of(order))
             finally:
                 signal.signal(signal.SIGINT, signal.SIG_IGN)
         except _Interrupted:
@@ -94,11 +111,13 @@ class Server:
                 self._tally.add("failed", _name(text) or "")
         self._tally.add("seconds", time.monotonic() - started)
 
-    def _build(self, order: Order) -> None:
-        attrs = order.attrs or {}
-        root = attrs.get("compile_cache") or os.environ.get("MS_COMPILER_CACHE_PATH", "")
+    def _folder_of(self, order: Order) -> str:
+        root = (order.attrs or {}).get("compile_cache") or os.environ.get("MS_COMPILER_CACHE_PATH", "")
         base = os.readlink(self._current_folder_link) if self._follow else ""
-        folder = os.path.realpath(os.path.join(base, root, KERNEL_FOLDER))
+        return os.path.realpath(os.path.join(base, root, KERNEL_FOLDER))
+
+    def _build(self, order: Order, folder: str) -> None:
+        attrs = order.attrs or {}
         output = self.recording.kernels if self.recording else folder
         if self.origin:
             self.origin.remember(output)

@@ -31,6 +31,7 @@ _LOADED_LATE = (
     "multiprocess.popen_fork",
     "kbuild.framework.inspection",
     "kbuild.framework.server",
+    "kbuild.framework.planning",
 )
 
 Answer = Callable[[list[str], Tally], object]

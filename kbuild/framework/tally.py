@@ -6,6 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from kbuild.framework.hook.kbuild_link import NO_PLAN
+
 _FUSION_OFF = "graph-kernel fusion was off, and --fuse turns it on"
 _NO_GRAPH = "no graph was compiled: the program ran in eager mode, and fusion needs graph mode or mindspore.jit"
 _NO_MINDSPORE = "MindSpore was not imported by any Python that kept PYTHONPATH"
@@ -15,6 +17,7 @@ _CAUSES = {
     "eager": "much of the time went to ops in eager mode, and only graphs and mindspore.jit functions are fused",
     "unknown sizes": "ops on unknown sizes were left out, and the flag --enable_dynamic_shape_fusion takes them in",
 }
+_MOST_NAMED_OPS = 3
 _READ_ONLY = "the kernel folder is read-only, so no kernel could be added; MS_COMPILER_CACHE_PATH moves it"
 
 
@@ -54,7 +57,22 @@ class Tally:
         if counts["left unfused"]:
             parts.append(f"{counts['left unfused']} left unfused, as asked")
         parts += [f"for {count}, {miss}" for miss, count in Counter(events["miss"]).most_common(1)]
-        return "; ".join([*parts, *_causes(events)])
+        return "; ".join([*parts, *_shares(events), *_causes(events)])
+
+
+def _shares(events: dict[str, list[Any]]) -> Iterator[str]:
+    """How much of the program's graphs is kbuild's, and why not the rest."""
+    fused, refusals = 0, Counter[tuple[str, str]]()
+    for count, refused in map(json.loads, events["ops"]):
+        fused += count
+        for name, cause, number in refused:
+            refusals[name, cause] += number
+    if fused or refusals:
+        named = ", ".join(f"{name} {cause}" for (name, cause), _ in refusals.most_common(_MOST_NAMED_OPS))
+        more = ", and more" * (len(refusals) > _MOST_NAMED_OPS)
+        yield f"{fused:,} of {fused + refusals.total():,} ops are in kernels" + f" ({named}{more})" * bool(named)
+    if causes := [note.removeprefix(NO_PLAN) for note in events["note"] if note.startswith(NO_PLAN)]:
+        yield f"a graph was left to MindSpore's pass, since it {causes[0]}"
 
 
 def _causes(events: dict[str, list[Any]]) -> Iterator[str]:

@@ -15,9 +15,14 @@ def matching_globs(description: bytes, globs: Sequence[str]) -> list[str]:
     with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):  # the build will say what is wrong
         document = json.loads(description) if globs else {}
         names.add(str(document["op"]))
-        for cells in (layer.split("/") for layer in layers_of(document)):
-            names.update("/".join(cells[start:stop]) for stop in range(len(cells) + 1) for start in range(stop))
+        names.update(name for layer in layers_of(document) for name in names_of_layer(layer))
     return [glob for glob in globs if any(fnmatch.fnmatchcase(name, glob) for name in names)]
+
+
+def names_of_layer(layer: str) -> list[str]:
+    """Each run of cells in its path."""
+    cells = layer.split("/") if layer else []
+    return ["/".join(cells[start:stop]) for stop in range(len(cells) + 1) for start in range(stop)]
 
 
 def refused_ops(description: bytes) -> list[str]:

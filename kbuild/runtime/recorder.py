@@ -35,7 +35,7 @@ def recorder_library(name: str, kernel_path: str, graph: Graph, call_paths: Sequ
             "ptr @watch(ptr %arguments)", lambda: recorder.watch(name, kernel_path, call_paths, nan_path), None
         )
         code.function("void @entry(ptr %arguments)", lambda: entry_points.raise_failure_of("@watch", arguments))
-        return {f"{name}_kernel": "entry"}
+        return {f"{name}_kernel": "entry", f"{name}_checked": "watch"}
 
     return library_with_state(define, own_word=f"{name}_calls")
 

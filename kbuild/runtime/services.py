@@ -25,7 +25,7 @@ def library(table: str = RUNTIME_TABLE) -> bytes:
         code.function("ptr @allocate(i64 %size)", services.allocate, None)
         code.function("void @release(ptr %block)", services.release)
         code.function("void @observe(ptr %plan, i64 %steps)", services.observe)
-        return {f"kbuild_{name}": name for name in ("launch", "allocate", "release", "observe")}
+        return {f"kbuild_{name}": name for name in ("launch", "call", "allocate", "release", "observe")}
 
     return library_with_state(define, table)
 

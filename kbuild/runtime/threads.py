@@ -20,6 +20,13 @@ class Threads(StateAccess):
         code = self._code
         code.function("ptr @helper(ptr %unused)", self._helper, "ptr null")
         code.function("i32 @launch(ptr %task, ptr %data, i32 %wanted)", self._launch, "i32 0")
+        code.function("ptr @call(ptr %kernel, ptr %arguments)", self._call, None)
+
+    def _call(self) -> Value:
+        """Calls a kernel from a thread that is not MindSpore's, and so does not flush subnormal numbers by itself."""
+        results, kernel = list[Value](), self._parameter("kernel").name
+        self._flushing(lambda: results.append(self._code.invoke(kernel, [self._parameter("arguments")], "ptr")))
+        return results[0]
 
     def _launch(self) -> None:
         wanted = self._parameter("wanted", "i32").convert("sext", "i64")

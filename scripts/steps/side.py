@@ -12,19 +12,25 @@ import sys
 import time
 from pathlib import Path
 
-MODELS = Path(__file__).resolve().parents[2] / "examples/models"
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+
+
+def source_of(name):
+    return next(EXAMPLES.glob(f"*/{name}.py"))
 
 
 def mindspore_step(name):
     import mindspore as ms
     import numpy as np
 
-    sys.path.insert(0, str(MODELS))
-    ms.set_context(mode=ms.GRAPH_MODE)
+    folder = source_of(name).parent
+    sys.path.insert(0, str(folder))
+    is_everyday = folder.name == "everyday"  # its step is a `jit` function, in eager mode
+    ms.set_context(mode=ms.PYNATIVE_MODE if is_everyday else ms.GRAPH_MODE)
     ms.set_seed(0)
     model = importlib.import_module(name)
     step, arrays = model.make(np.random.default_rng(0), **model.SIZES["realistic"])
-    step.set_train()
+    step = step if is_everyday else step.set_train()
     batch = [ms.Tensor(array) for array in arrays]
     return lambda: float(step(*batch).asnumpy())
 
@@ -35,7 +41,7 @@ def torch_step(name, compiles):
 
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     torch.manual_seed(0)
-    statements = ast.parse((MODELS / f"{name}.py").read_bytes()).body  # importing it would need MindSpore
+    statements = ast.parse(source_of(name).read_bytes()).body  # importing it would need MindSpore
     sizes = next(x.value for x in statements if isinstance(x, ast.Assign) and x.targets[0].id == "SIZES")
     loss_of, optimizers = getattr(torch_twins, name)(**ast.literal_eval(sizes)["realistic"])
     loss_of = torch.compile(loss_of) if compiles else loss_of

@@ -178,3 +178,76 @@ def wide_deep(batch, fields, vocabulary, embedding, width):
 
     adam = torch.optim.Adam([*embed.parameters(), *deep.parameters()], fused=True)
     return loss, [torch.optim.Adagrad(wide.parameters(), 0.05, fused=True), adam]
+
+
+# The everyday models
+
+
+def digits(batch, side, width):
+    hidden = [nn.Linear(side * side, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()]
+    net = nn.Sequential(nn.Flatten(), *hidden, nn.Linear(width, 10))
+    optimizer = torch.optim.SGD(net.parameters(), 1e-2, fused=True)
+    return _classified(net, torch.rand(batch, 1, side, side), 10, batch), [optimizer]
+
+
+class _Clipping:
+    """Stands before the optimizer, as one."""
+
+    def __init__(self, net):
+        self.step, self.zero_grad = lambda: nn.utils.clip_grad_norm_(net.parameters(), 1.0), lambda: None
+
+
+def bert(batch, length, width, heads, layers, vocabulary):
+    def classify(tokens, words, positions, norm, head, *stack):
+        x = norm(words(tokens) + positions(torch.arange(tokens.shape[1])))
+        for layer in stack:
+            x = layer(x, src_key_padding_mask=tokens == 0)
+        return head(x[:, 0])
+
+    stack = [nn.TransformerEncoderLayer(width, heads, 4 * width, 0.1, "gelu", batch_first=True) for _ in range(layers)]
+    for layer in stack:
+        layer.dropout = nn.Identity()  # BERT has none inside its feed-forward part
+    norm = nn.Sequential(nn.LayerNorm(width), nn.Dropout(0.1))
+    head = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 2))
+    net = Call(classify, nn.Embedding(vocabulary, width), nn.Embedding(512, width), norm, head, *stack)
+    tokens = torch.randint(1, vocabulary, (batch, length))
+    tokens[torch.arange(length) >= torch.randint(length // 2, length + 1, (batch, 1))] = 0
+    return _classified(net, tokens, 2, batch), [_Clipping(net), torch.optim.AdamW(net.parameters(), 1e-4, fused=True)]
+
+
+def tagger(batch, length, width, vocabulary):
+    layers = nn.Embedding(vocabulary, width), nn.LSTM(width, width, batch_first=True, bidirectional=True)
+    net = Call(lambda x, words, lstm, tags: tags(lstm(words(x))[0]).flatten(0, 1), *layers, nn.Linear(2 * width, 9))
+    optimizer = torch.optim.Adam(net.parameters(), fused=True)
+    return _classified(net, torch.randint(vocabulary, (batch, length)), 9, batch * length), [optimizer]
+
+
+def unet(batch, side, channels):
+    def find_mask(x, down_top, down_middle, bottom, up_middle, up_top, grow, mask):
+        top = down_top(x)
+        middle = down_middle(functional.max_pool2d(top, 2))
+        x = functional.interpolate(bottom(functional.max_pool2d(middle, 2)), middle.shape[2:], mode="bilinear")
+        return mask(up_top(torch.cat((grow(up_middle(torch.cat((x, middle), 1))), top), 1)))
+
+    sides = [(3, channels), *((a * channels, b * channels) for a, b in ((1, 2), (2, 4), (6, 2), (2, 1)))]
+    blocks = [nn.Sequential(_normed(a, b, 3), nn.ReLU(), _normed(b, b, 3), nn.ReLU()) for a, b in sides]
+    grow = nn.ConvTranspose2d(2 * channels, channels, 2, 2, bias=False)
+    net, images = (
+        Call(find_mask, *blocks, grow, nn.Conv2d(channels, 1, 1, bias=False)),
+        torch.randn(batch, 3, side, side),
+    )
+    masks, optimizer = (images[:, :1] > 0).float(), torch.optim.Adam(net.parameters(), fused=True)
+    return lambda: functional.binary_cross_entropy_with_logits(net(images), masks), [optimizer]
+
+
+def oscillator(points, width):
+    hidden = [layer for _ in range(3) for layer in (nn.Linear(width, width), nn.Tanh())]
+    net = nn.Sequential(nn.Linear(1, width), nn.Tanh(), *hidden, nn.Linear(width, 1))
+    x, ends = (torch.rand(points, 1) * 3).requires_grad_(), torch.tensor([[0.0], [3.0]])
+
+    def loss():
+        (slope,) = torch.autograd.grad((u := net(x)).sum(), x, create_graph=True)
+        (curvature,) = torch.autograd.grad(slope.sum(), x, create_graph=True)
+        return (curvature + u).square().mean() + (net(ends) - ends.sin()).square().mean()
+
+    return loss, [torch.optim.Adam(net.parameters(), fused=True)]

@@ -28,7 +28,8 @@ HSigmoid HSwish LayerNorm LayerNormGrad LogSoftmax LogSoftmaxGrad ReduceMean ReL
 SigmoidCrossEntropyWithLogits SigmoidCrossEntropyWithLogitsGrad SiLU SiLUGrad Slice Softmax
 SoftmaxCrossEntropyWithLogits Softsign SqrtGrad SquaredDifference SquareSumAll Squeeze Tile ZerosLike"""
 FLAG_SETS = {
-    "kbuild": "--opt_level=1",  # under --fuse, which adds kbuild's choice. The others are MindSpore's own fusion
+    "plan": "",  # under --fuse, where kbuild takes the whole graph
+    "kbuild": "--opt_level=1",  # under --fuse too, but a flag sends the graph through the pass, with kbuild's choice
     "default": "--opt_level=2",
     "wide": f"--opt_level=2 --enable_cluster_ops={','.join(_CLUSTERED.split())} "
     f"--enable_expand_ops={','.join(_EXPANDED.split())}",
@@ -36,6 +37,7 @@ FLAG_SETS = {
     "dynamic": "--opt_level=2 --enable_dynamic_shape_fusion",  # each input's first dimension is unknown
     "experimental": "--opt_level=3",
 }
+_OURS = ("plan", "kbuild")  # the others are MindSpore's own fusion
 _PACK_SIZE = 12
 _BUILDS_NOTHING = '[backends.nothing]\ntargets = ["cpu"]\ncommand = ["false", "{info}", "{out}"]\n'
 
@@ -88,7 +90,7 @@ def sweep(packs, flag_sets, python, folder, options):
     work = [
         ("second_pass", name, flag_sets[name], case, fused)
         for name, case, status, _, fused in findings
-        if status == "differs" and name != "kbuild"  # whose flags may change no formula
+        if status == "differs" and name not in _OURS  # whose flags may change no formula
     ]
     for (_, name, _, case, _), ended in zip(work, evaluate(work, python, folder / "split", "--backend=nothing")[0]):
         _, _, status, detail, _ = ended[0] if ended else (name, case, "differs", "MindSpore died", None)
@@ -100,7 +102,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--python", required=True, help="a Python that has MindSpore")
     parser.add_argument("--quick", action="store_true", help="only the part that the tests run")
-    parser.add_argument("--flags", default="kbuild,default,wide", help=f"some of {', '.join(FLAG_SETS)}")
+    parser.add_argument("--flags", default="plan,kbuild,default,wide", help=f"some of {', '.join(FLAG_SETS)}")
     parser.add_argument("--part", default="1/1", help="such as 3/8, the third of eight pieces")
     parser.add_argument("--match", default="", help="a regular expression that a case's name must hold")
     parser.add_argument("--verify", action="store_true", help="also check each kernel against kbuild's reference")
@@ -116,7 +118,7 @@ def main():
     results, log, python = {}, "", os.path.abspath(arguments.python)
     with tempfile.TemporaryDirectory() as scratch:
         for is_ours, more in ((True, ["--fuse"]), (False, [])):
-            if some := {name: flags for name, flags in flag_sets.items() if (name == "kbuild") == is_ours}:
+            if some := {name: flags for name, flags in flag_sets.items() if (name in _OURS) == is_ours}:
                 folder = Path(arguments.keep or scratch, "kbuild" if is_ours else "mindspore")
                 found, printed = sweep(packs, some, python, folder, options + more)
                 results, log = results | found, log + printed

@@ -90,6 +90,8 @@ STATISTICS = _calls("""
     ops.SigmoidCrossEntropyWithLogits()(x, m.astype(x.dtype))
     ops.SoftmaxCrossEntropyWithLogits()(x, ops.softmax(y))[0] | ops.cross_entropy(x[:5], i)
     ops.cross_entropy(x[:5], i, label_smoothing=0.1) | ops.nll_loss(x[:5] * 2, i) | ops.SquareSumAll()(x, y)[0]
+    nn.BCEWithLogitsLoss()(x, ops.sigmoid(y)) | nn.BCEWithLogitsLoss("sum")(x, m.astype(x.dtype))
+    x.clamp(-0.5) | x.clamp(max=0.25) | x.masked_fill(m, -1e9) | ops.elu(x * y) | ops.min(x * y, 1, True)[0]
     ops.glu(x[:, 1:]) | ops.bias_add(x, y[0]) | ops.addcmul(x, y, z, z[0, :1])
 """)
 LAYOUT = _calls("""
@@ -119,6 +121,21 @@ LAYERS = [
     """)
 ] + _calls("""
     self.layer = nn.MultiheadAttention(9, 3) => self.layer(x[0], y[0], y[1])[0]
+    self.layer = nn.LSTM(9, 5) => self.layer(x[0] * y[0])[0] | self.layer = nn.GRU(9, 4) => self.layer(x[0] * y[0])[0]
+    self.layer = nn.LSTM(9, 3, 2, False, True, bidirectional=True) => ops.cat(self.layer(x[1] * y[0])[1])
+    self.layer = nn.LSTM(9, 9) => self.layer(x[0], (y[0, :1], y[1, :1]))[1][1]
+    self.layer = nn.BatchNorm1d(9).set_train() => self.layer(x[0, 0] * y[0, 0])
+    self.layer = nn.BatchNorm2d(4, 0.1).set_train() => self.layer(x[:1, :, :1, :1] * y[:1, :, :1, :1])
+    self.layer = nn.LayerNorm((9,), epsilon=0.1) => self.layer(x * y * 0.2)
+    self.layer = ops.Dropout(0.7, 3, 5) => self.layer(x * y)[0]
+    self.layer = ops.Dropout(1.0, 1) => self.layer(x * y)[0]
+    ops.interpolate(x * y, (14, 18), mode="bilinear")
+    ops.interpolate(x * y, (5, 20), mode="bilinear", align_corners=True)
+    ops.interpolate(x * y, (3, 4), mode="bilinear") | ops.ResizeBilinearV2()(x * y, (10, 6))
+    ops.interpolate(x * y, (21, 11)) | ops.interpolate(x * y, (3, 30), mode="nearest-exact")
+    ops.ResizeNearestNeighborV2(True)(x * y, (12, 5)) | ops.matmul(x, y[0, 0].T)
+    ops.matmul(x[0, 0, 0], y.swapaxes(2, 3))
+    ops.matmul(x, y[:1, :1].swapaxes(2, 3)) | ops.split(x * y, [2, 7], -1)[1] | ops.flip(x * y, (0, -1))
     self.layer = nn.GRUCell(9, 9) => self.layer(x[0, 0], y[0, 0])
     self.layer = nn.LSTMCell(9, 9) => self.layer(x[0, 0], (y[0, 0], y[0, 1]))[0]
     self.layer = nn.RNN(9, 4) => self.layer(x[0])[0] | self.layer = nn.Embedding(19, 9) => self.layer(i) * x[0, 0, :5]

@@ -8,7 +8,6 @@ import importlib.util
 import itertools
 import os
 import pickle
-import re
 import signal
 import sys
 
@@ -160,7 +159,7 @@ def compare(cases, expected, flags):
 def unfused_graph(case, flags, kinds):
     """An eager call is far quicker, but a graph has the last word: the two modes differ in places."""
     try:
-        return as_graph([case], re.sub(r"opt_level=\d", "opt_level=0", flags), kinds)[0]
+        return as_graph([case], f"--opt_level=0 {flags}", kinds)[0]
     except Exception:
         return None
 

@@ -13,18 +13,19 @@ _KNOWN = (
     (r"/ z \[complex.*edge inputs", "MindSpore expands complex division to a formula that overflows"),
     (r"\[::-1, -2:3:-2\]", "unfused, this slice is not reversed; kbuild's is NumPy's"),
     (
-        r"^(?!kbuild).*raises (CReal|Fail to parse)",
+        r"^(?!kbuild|plan).*raises (CReal|Fail to parse)",
         "MindSpore cannot fuse complex128, or a complex or bfloat16 constant",
     ),
     (
-        r"^(?!kbuild).*float16.*differs ordinary inputs: the shapes or types differ",
+        r"^(?!kbuild|plan).*float16.*differs ordinary inputs: the shapes or types differ",
         "MindSpore's graph drops a cast back to float16",
     ),
     (
-        r"^(?!kbuild).*(sigmoid|silu|softplus|mish|mean)\(.*float64.*ordinary inputs",
+        r"^(?!kbuild|plan).*(sigmoid|silu|softplus|mish|mean)\(.*float64.*ordinary inputs",
         "MindSpore does a step of it in float32",
     ),
-    (r"nn.(RNN|GRUCell|LSTMCell).*ordinary inputs", "unfused, float32 Tanh is up to 1e-4 off"),
+    (r"^plan.*(// [yz] .float64|count_nonzero).*edge inputs", "unfused, only some calls flush subnormal numbers"),
+    (r"nn.(RNN|GRU\(|GRUCell|LSTMCell).*ordinary inputs", "unfused, float32 Tanh is up to 1e-4 off"),
     (r"gradient.*MultiheadAttention.*edge inputs: output 0 differs in 1 of", "sums of large terms cancel"),
     (r"gradient.*label_smoothing.*float16.*dies", "MindSpore 2.7.1's optimiser loops for ever, before any fusion"),
     (
@@ -34,10 +35,10 @@ _KNOWN = (
     (r"(?i)(softmax|MultiheadAttention).*edge inputs.*: nan for", "unfused, a NaN does not reach the rest of its row"),
     (r"gelu.*edge inputs.*e\+30?8 for inf", "unfused, the greatest value overflows on the way"),
     (r"mean\(.*int32.*edge inputs", "unfused, a mean of integers is rounded through float32"),
-    (r"^(?!kbuild).*(SoftmaxCross.*x \* 200|x.abs\(\))", "MindSpore's own fusion changes the formula"),
+    (r"^(?!kbuild|plan).*(SoftmaxCross.*x \* 200|x.abs\(\))", "MindSpore's own fusion changes the formula"),
     (r"(bmm|[mM]at[mM]ul).*edge inputs", "whether a sum overflows depends on its order"),
     (
-        r"^(?!kbuild).*ops.(SoftmaxCross|log_softmax|softplus|fast_gelu).*edge inputs",
+        r"^(?!kbuild|plan).*ops.(SoftmaxCross|log_softmax|softplus|fast_gelu).*edge inputs",
         "MindSpore expands it to another formula",
     ),
 )

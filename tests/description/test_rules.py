@@ -12,6 +12,7 @@ from kbuild.description.errors import DescriptionError
 from kbuild.description.rules import RULES
 from kbuild.reference import evaluate
 from tests.description.cases import CASES, convolve, floats
+from tests.description.graph_cases import GRAPH_CASES
 from tests.support.describe import Sketch
 from tests.support.single_ops import by_kbuild, single
 
@@ -32,7 +33,7 @@ def fractal(x, block=4):
     return result
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.op.name)
+@pytest.mark.parametrize("case", CASES + GRAPH_CASES, ids=lambda case: case.op.name)
 def test_a_rule_gives_what_its_formula_gives(case):
     pairs = [pair for pair in zip(by_kbuild(case.op, case.expected), case.expected, strict=True) if pair[0] is not None]
     assert pairs
@@ -41,7 +42,7 @@ def test_a_rule_gives_what_its_formula_gives(case):
 
 
 def test_every_rule_has_a_case():
-    assert {case.op.name for case in CASES} | {"TransData", *RANDOM_OPS} == set(RULES)
+    assert {case.op.name for case in CASES + GRAPH_CASES} | {"TransData", *RANDOM_OPS} == set(RULES)
 
 
 @pytest.mark.parametrize("name", RANDOM_OPS)

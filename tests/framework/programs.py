@@ -126,6 +126,22 @@ def only_jit():
         ms.grad(function)(ms.Tensor(X[:1] + 3)).asnumpy()
 
 
+_loaded = ms.Parameter(np.ones(1, np.float32), "loaded")
+
+
+@ms.jit
+def _scaled_by_loaded(x):
+    return x * _loaded + 1
+
+
+def loaded_in_eager_mode():
+    ms.set_context(mode=ms.PYNATIVE_MODE)
+    x = ms.Tensor([2.0])
+    before = float(_scaled_by_loaded(x))
+    _loaded.set_data(ms.Tensor([5.0]))
+    return [before, float(_scaled_by_loaded(x))]
+
+
 def eager_with_jit():
     ms.set_context(mode=ms.PYNATIVE_MODE)
     ms.jit(_logarithm)(ms.Tensor(X)).asnumpy()

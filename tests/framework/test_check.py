@@ -15,7 +15,7 @@ def test_a_subtly_wrong_kernel_is_named_and_leaving_it_unfused_restores_the_loss
     train = ("--", mindspore_python, TRAIN, "perceptron")
     (unfused,), _, _ = run(project, *train)
     command = json.dumps([sys.executable, str(ROOT / "tests/support/askew.py"), "{info}", "{out}"])
-    project.configure(f'[kernels]\n"*Tanh*" = "askew"\n[backends.askew]\ntargets = ["cpu"]\ncommand = {command}\n')
+    project.configure(f'[kernels]\n"Fused_*" = "askew"\n[backends.askew]\ntargets = ["cpu"]\ncommand = {command}\n')
     done = project.run("run", "--fuse", "--check", *train)
     assert done.returncode == 1 and not (project.root / "akg_kernel_meta").exists(), done.stderr
     assert json.loads(done.stdout)["losses"] != pytest.approx(unfused["losses"], rel=3e-6)
@@ -26,9 +26,10 @@ def test_a_subtly_wrong_kernel_is_named_and_leaving_it_unfused_restores_the_loss
     assert project.run(*shrunk, "--backend=native").stdout == f"{name} agrees with the reference\n"
 
     run(project, "--fuse", *train)  # the wrong kernel is now in place
-    (fused,), _, err = run(project, "--fuse", *(f"--unfused={x}" for x in (name, "*-Tanh", "no-such-layer")), *train)
-    assert fused["losses"] == pytest.approx(unfused["losses"], rel=3e-6)
-    assert "1 left unfused" in err and re.findall(r"unfused has '(.*)', which", err) == ["no-such-layer"]
+    for glob, told in ((name, "1 left unfused"), ("*-Tanh", "Tanh was left unfused")):
+        (fused,), _, err = run(project, "--fuse", f"--unfused={glob}", "--unfused=no-such-layer", *train)
+        assert fused["losses"] == pytest.approx(unfused["losses"], rel=3e-6)
+        assert told in err and re.findall(r"unfused has '(.*)', which", err) == ["no-such-layer"]
 
 
 @pytest.mark.thorough(any_mindspore_python="2.7.1")

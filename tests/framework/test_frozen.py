@@ -9,14 +9,16 @@ import pytest
 
 from kbuild.framework.hook import kbuild_frozen
 from kbuild.framework.session import HOOK_FOLDER
-from tests.support.running import PROGRAMS, run
+from tests.support.running import PROGRAMS, THROUGH_THE_PASS, run
 
 
 @pytest.mark.thorough(any_mindspore_python="2.7.1")
-def test_it_hands_back_the_ops_that_the_run_did(project, any_mindspore_python):
+@pytest.mark.parametrize("has_plan", [False, True])
+def test_it_leaves_to_mindspore_the_ops_that_the_run_did(project, any_mindspore_python, has_plan):
+    project.env |= {} if has_plan else THROUGH_THE_PASS
     program = (any_mindspore_python, PROGRAMS, "too_many_windows")
     (kernels,), tally, _ = run(project, "--fuse", "--cpu=x86-64-v2", "--", *program)
-    assert project.run("freeze", "akg_kernel_meta").returncode == 0 and kernels and tally["failed"] == 1
+    assert project.run("freeze", "akg_kernel_meta").returncode == 0 and kernels and tally["failed"] != has_plan
     environment = project.env | {"PYTHONPATH": str(project.root / "akg_kernel_meta/.kbuild/hook")}
     done = subprocess.run(program, cwd=project.tmp, env=environment, capture_output=True, text=True)
     assert json.loads(done.stdout) == kernels and "lacks kernels" not in done.stderr, done.stderr

@@ -37,7 +37,7 @@ def test_cut_and_stale_kernels_are_built_again_in_each_folder(project, mindspore
     command = ("--", mindspore_python, PROGRAMS, "small", "elsewhere")
     folders = (project.root, project.root / "elsewhere")
     assert run(project, "--fuse", "--verify", *command)[1] == {
-        "built": 4,
+        "built": 2,
         "cached": 0,
         "already in place": 0,
         "failed": 0,
@@ -45,11 +45,11 @@ def test_cut_and_stale_kernels_are_built_again_in_each_folder(project, mindspore
     for folder in folders:
         cut = next(folder.glob("akg_kernel_meta/*.json"))
         cut.write_bytes(cut.read_bytes()[:20])
-    assert run(project, "--fuse", *command)[1] == {"built": 0, "cached": 2, "already in place": 2, "failed": 0}
+    assert run(project, "--fuse", *command)[1] == {"built": 0, "cached": 2, "already in place": 0, "failed": 0}
     project.env["KBUILD_CPU"] = "x86-64-v2"
-    assert run(project, "--fuse", *command)[1] == {"built": 4, "cached": 0, "already in place": 0, "failed": 0}
+    assert run(project, "--fuse", *command)[1] == {"built": 2, "cached": 0, "already in place": 0, "failed": 0}
     built = [json.loads(path.read_bytes()) for folder in folders for path in folder.glob("akg_kernel_meta/*.json")]
-    assert [facts["target"]["cpu"] for facts in built] == ["x86-64-v2"] * 4
+    assert [facts["target"]["cpu"] for facts in built] == ["x86-64-v2"] * 2
 
 
 @pytest.mark.thorough
@@ -119,7 +119,7 @@ def test_a_rank_that_outlives_kbuild_run_is_still_served(project, mindspore_pyth
         assert run.wait(60) == 0
         out, err = run.communicate(timeout=600)
     assert out == "null\n", err
-    assert backends(project.src) == ["native"] * 2 and not cut.exists()
+    assert backends(project.src) == ["native"] and not cut.exists()
 
 
 @pytest.mark.parametrize("installed", [False, True])
@@ -137,13 +137,13 @@ def test_a_program_attaches_without_the_wrapper(project, mindspore_python, insta
         ]
         command += [mindspore_python, PROGRAMS, "small"]
     done = subprocess.run(command, cwd=project.root, env=project.env, capture_output=True, text=True, timeout=600)
-    assert done.stdout == "null\n" and counts(done.stderr)["built"] == 2, done.stderr
+    assert done.stdout == "null\n" and counts(done.stderr)["built"] == 1, done.stderr
     wait_for(lambda: not project.processes())
 
 
 def test_the_quick_sweep(mindspore_python, is_thorough):
     sweep = [sys.executable, ROOT / "scripts/sweep", "--quick", "--python", mindspore_python]
-    sweep += [] if is_thorough else ["--flags=kbuild"]
+    sweep += [] if is_thorough else ["--flags=plan,kbuild"]
     done = subprocess.run(sweep, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     tally = json.loads(done.stdout.splitlines()[-1])

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support.running import HABITS, PROGRAMS, ROOT, WITH_ADAM_FAULT, run
+from tests.support.running import HABITS, PLANNED, PROGRAMS, ROOT, THROUGH_THE_PASS, WITH_ADAM_FAULT, run
 
 
 @pytest.fixture(scope="module")
@@ -23,14 +23,28 @@ def assert_the_same(fused, unfused):
             assert ours[name] == close, name
 
 
-@pytest.mark.parametrize("fusion", ("kbuild", "mindspore"))
-@pytest.mark.thorough(any_mindspore_python="2.10.0", fusion="mindspore")
-def test_habits_that_fusion_could_change(project, any_mindspore_python, unfused, fusion):
-    fused, tally, err = run(project, "--fuse", f"--fusion={fusion}", "--", any_mindspore_python, HABITS)
+@pytest.mark.parametrize("way", ("plan", "clusters", "mindspore"))
+@pytest.mark.thorough(any_mindspore_python="2.10.0", way="clusters")
+@pytest.mark.thorough(way="mindspore")
+def test_habits_that_fusion_could_change(project, any_mindspore_python, unfused, way):
+    project.env |= THROUGH_THE_PASS if way == "clusters" else {}
+    options = ["--fusion=mindspore"] * (way == "mindspore")
+    fused, tally, err = run(project, "--fuse", *options, "--", any_mindspore_python, HABITS)
     assert_the_same(fused, unfused)
     assert unfused[2]["indices_out_of_range"].count("RuntimeError") >= 5 and tally["built"] > 5
-    assert err.count("a graph runs unfused") == err.count("whether 'r' is read before it is written") == 1
-    assert ("with MaskedFill, UnsortedSegmentSum left to MindSpore" in err) == (fusion == "kbuild")
+    assert re.findall(r"a graph runs unfused.* whether (.*) is read", err) == ["'r'"] * err.count(
+        "a graph runs unfused"
+    )
+    assert err.count("a graph runs unfused") == 1 and ("ops are in kernels" in err) == (way == "plan")
+    assert ("with MaskedFill, UnsortedSegmentSum left to MindSpore" in err) == (way == "clusters")
+
+
+def test_what_a_plan_must_get_right_beside_the_arithmetic(project, any_mindspore_python):
+    plain = subprocess.check_output([any_mindspore_python, PLANNED], cwd=project.tmp).splitlines()
+    fused, _, err = run(project, "--fuse", "--", any_mindspore_python, PLANNED)
+    assert_the_same(fused, list(map(json.loads, plain)))
+    assert err.count("runs unfused") == err.count("changes a tensor that the graph holds as a constant") == 1
+    assert "ScatterAdd has no rule" in err and err.endswith("or has two parameters of one name\n")
 
 
 @pytest.mark.thorough(any_mindspore_python="2.10.0")
@@ -40,15 +54,16 @@ def test_mindspores_own_choice_of_fusion_updates_each_weight_once(project, any_m
 
 
 @pytest.mark.thorough(any_mindspore_python="2.10.0")
-def test_a_second_compile_moves_no_random_number_and_no_cached_graph(project, any_mindspore_python):
+@pytest.mark.parametrize("has_plan", [False, True])
+def test_more_compiles_move_no_random_number_and_no_cached_graph(project, any_mindspore_python, has_plan):
     command = (any_mindspore_python, PROGRAMS, "compiled_twice", "next_draws")
     plain = [json.loads(line) for line in subprocess.check_output(command, cwd=project.root).splitlines()]
-    project.env["MS_COMPILER_CACHE_ENABLE"] = "1"
+    project.env |= {"MS_COMPILER_CACHE_ENABLE": "1"} | ({} if has_plan else THROUGH_THE_PASS)
     cold, _, err = run(project, "--fuse", "--", *command)
-    assert cold == plain and "fusing a graph again" in err
+    assert cold == plain and ("MaskedFill has the attribute" if has_plan else "fusing a graph again") in err
     assert len(list(project.root.glob("rank_0/graph_cache/compile_cache_*.mindir"))) == 2
     warm, _, err = run(project, "--fuse", "--", *command)
-    assert warm[0] == plain[0] and re.findall(r"with (.*) left to MindSpore", err) == ["MaskedFill"]
+    assert warm[0] == plain[0] and re.findall(r"with (.*) left to MindSpore", err) == ["MaskedFill"] * (not has_plan)
 
 
 def generated(project, python, seeds, *options):
@@ -61,7 +76,7 @@ def generated(project, python, seeds, *options):
 
 def test_a_few_generated_programs(project, mindspore_python):
     code, counts, printed = generated(project, mindspore_python, "1-6")
-    assert code == 0 and counts["agrees"] == 6 and counts["raise alike"] and counts["kernels"] > 30, printed
+    assert code == 0 and counts["agrees"] == 6 and counts["raise alike"] and counts["kernels"] > 10, printed
 
 
 @pytest.mark.thorough

@@ -1,11 +1,12 @@
 """What `kbuild run --fuse` makes of real models."""
 
 import json
+import re
 import subprocess
 
 import pytest
 
-from tests.support.running import PROGRAMS, TRAIN, backends, run
+from tests.support.running import EVERYDAY, PROGRAMS, THROUGH_THE_PASS, TRAIN, backends, run
 
 MODELS = ("perceptron", "convnet", "transformer", "lstm", "wide_deep", "decoder", "encoder", "resnet", "mobile")
 
@@ -27,6 +28,21 @@ def test_the_models_follow_their_unfused_losses_for_50_steps(project, any_mindsp
     )
     infos = [info.read_text() for info in project.root.glob("akg_kernel_meta/*.info")]
     assert max(info.count("MatMul") for info in infos) > 20 and any("Conv2DBackpropFilter" in x for x in infos)
+
+
+@pytest.mark.thorough(any_mindspore_python="2.10.0")
+def test_the_everyday_models_are_whole_kernels_and_follow_their_unfused_losses(project, any_mindspore_python):
+    train = [any_mindspore_python, EVERYDAY, "digits", "bert", "tagger", "unet", "oscillator", "--steps=4"]
+    unfused = map(json.loads, subprocess.check_output(train, cwd=project.tmp, text=True).splitlines())
+    fused, tally, err = run(project, "--fuse", "--verify", "--", *train)
+    for ours, theirs in zip(fused, unfused, strict=True):
+        assert ours["losses"] == pytest.approx(theirs["losses"], rel=1e-4), ours["model"]
+    assert tally["built"] == 5 and re.search(r"5 verified, 0 unverified; ([\d,]+) of \1 ops are in kernels$", err)
+
+
+def test_a_jit_function_sees_a_parameter_that_was_loaded(project, mindspore_python):
+    """Without kbuild, MindSpore goes on with the old memory."""
+    assert run(project, "--fuse", "--", mindspore_python, PROGRAMS, "loaded_in_eager_mode")[0] == [[3, 11]]
 
 
 def test_an_op_without_a_rule_is_handed_back_and_only_custom_ops_go_to_akg(project, mindspore_python):
@@ -85,6 +101,7 @@ def test_a_profile_accounts_for_the_step(project, any_mindspore_python):
 
 @pytest.mark.thorough(any_mindspore_python="2.10.0")
 def test_a_graph_that_mindspore_cannot_fuse_runs_unfused_and_the_next_is_fused(project, any_mindspore_python):
+    project.env |= THROUGH_THE_PASS
     _, tally, err = run(project, "--fuse", "--", any_mindspore_python, PROGRAMS, "cannot_be_fused", "small")
     assert err.count("a graph runs unfused") == 1 and tally["built"] > 0
 

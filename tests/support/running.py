@@ -7,8 +7,10 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 PROGRAMS = ROOT / "tests/framework/programs.py"
 HABITS = ROOT / "tests/framework/habits.py"
+PLANNED = ROOT / "tests/framework/planned.py"
+THROUGH_THE_PASS = {"MS_DEV_GRAPH_KERNEL_FLAGS": "--opt_level=1"}  # any flag for the pass asks for it
 WITH_ADAM_FAULT = {"MS_DEV_GRAPH_KERNEL_FLAGS": "--enable_expand_ops=Adam"}  # the pass may then run it twice
-TRAIN = ROOT / "examples/models/train.py"
+TRAIN, EVERYDAY = ROOT / "examples/models/train.py", ROOT / "examples/everyday/train.py"
 
 
 def run(project, *words):

@@ -2,15 +2,19 @@
 
 from kbuild.description.rules import (  # noqa: F401
     activations,
+    batch_norm,
     convolutions,
+    dropout,
     elementwise,
     indexing,
     layers,
     layout,
+    lstm,
     optimizers,
     pooling,
     products,
     reductions,
+    resizing,
     slices,
     state,
 )

@@ -58,6 +58,17 @@ def _elu(call: Call, x: Term) -> Term:
     return (x > 0).choose(x, x.apply("Expm1") * scalar(call, "alpha", 1, 1))
 
 
+@formula("EluGrad")
+def _elu_grad(call: Call, dy: Term, y: Term) -> Term:
+    return (y < 0).choose(dy * (y + 1), dy)
+
+
+@formula("ClampScalar", integers=True, reads="min max")
+def _clamp(call: Call, x: Term) -> Term:
+    x = x.apply("Maximum", call.number("min")) if call.has("min") else x
+    return x.apply("Minimum", call.number("max")) if call.has("max") else x
+
+
 @formula("GeLU", "Gelu")
 def _gelu(call: Call, x: Term) -> Term:
     return x * _gelu_gate(x)

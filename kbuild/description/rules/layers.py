@@ -12,6 +12,7 @@ from kbuild.description.rules.windows import NHWC
 from kbuild.description.sizes import UnknownSizeError, is_known
 
 _LAYER_NORM_GRAD_EPSILON = 1e-12  # whatever the forward op used
+_MEAN, _NONE = 1, 2  # as MindSpore numbers the ways to reduce a loss; 0 is the sum
 
 
 def _shifted(x: Term, axes: list[int]) -> Term:
@@ -39,6 +40,11 @@ def _softmax_grad(call: Call, dy: Term, y: Term, scale: Term) -> Term:
     return (dy - (dy * y).sum(call.integers("axis"))) * y * scale
 
 
+@formula("SoftmaxBackward", reads="axis")
+def _softmax_backward(call: Call, dy: Term, y: Term) -> Term:
+    return y * (dy - (dy * y).sum(call.integers("axis")))
+
+
 @formula("LogSoftmax", parameters=1, reads="axis")
 def _log_softmax_along_axis(call: Call, x: Term) -> Term:
     return _log_softmax(x, call.integers("axis", 1, -1))
@@ -63,6 +69,23 @@ def _sigmoid_loss(call: Call, logits: Term, labels: Term) -> Term:
 @formula("SigmoidCrossEntropyWithLogitsGrad")
 def _sigmoid_loss_grad(call: Call, logits: Term, labels: Term, dy: Term) -> Term:
     return (sigmoid(logits) - labels) * dy
+
+
+def _reduced_loss(call: Call, losses: Term) -> Term:
+    reduction = call.integer("reduction")
+    return losses if reduction == _NONE else (losses.mean if reduction == _MEAN else losses.sum)(range(losses.rank))
+
+
+@formula("BCEWithLogitsLoss", reads="reduction")
+def _binary_loss(call: Call, logits: Term, labels: Term) -> Term:
+    """With no weights."""
+    return _reduced_loss(call, (1 - labels) * logits + softplus(-logits))
+
+
+@formula("BinaryCrossEntropyWithLogitsBackward", reads="reduction")
+def _binary_loss_grad(call: Call, dy: Term, logits: Term, labels: Term) -> Term:
+    slopes = (sigmoid(logits) - labels) * dy
+    return slopes / logits.tensor.size if call.integer("reduction") == _MEAN else slopes
 
 
 def _axes_from(call: Call, name: str, position: int, x: Term) -> range:

@@ -127,6 +127,22 @@ def _split(call: Call) -> list[Tensor]:
     return [call.b.take(x, axis, range(start, stop)) for start, stop in itertools.pairwise(bounds)]
 
 
+@rule("Unstack", reads="axis", ignores="num")
+def _unstack(call: Call) -> list[Tensor]:
+    x = call.tensor(0)
+    axis = normal_axis(call.integer("axis", default=0), len(x.shape))
+    if x.shape[axis] != len(call.op.outputs):
+        raise InvalidOpError(f"has {len(call.op.outputs)} outputs for an axis of {x.shape[axis]}")
+    return [call.b.take(x, axis, range(position, position + 1)) for position in range(len(call.op.outputs))]
+
+
+@rule("ReverseV2", reads="axis")
+def _reverse(call: Call) -> Tensor:
+    x = call.tensor(0)
+    axes = {normal_axis(axis, len(x.shape)) for axis in call.integers("axis", 1)}
+    return call.b.slice(x, [range(n)[::-1] if axis in axes else None for axis, n in enumerate(x.shape)])
+
+
 @rule("Concat", reads="axis", ignores="N inputNums")
 def _concat(call: Call) -> Tensor:
     count = len(call.op.inputs) - (not call.has("axis"))

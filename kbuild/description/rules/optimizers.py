@@ -1,5 +1,7 @@
 """One step of an optimizer."""
 
+from kbuild.description.dtypes import FLOAT32
+from kbuild.description.errors import UnsupportedOpError
 from kbuild.description.rules.call import Call
 from kbuild.description.rules.formula import Term, formula
 from kbuild.description.rules.state import assign, stands_for_operand
@@ -64,3 +66,56 @@ def _lamb_direction(
 def _lamb_step(call: Call, weight_norm: Term, norm: Term, rate: Term, direction: Term, weight: Term) -> Term:
     trust = (weight_norm > 0).apply("And", norm > 0).choose(weight_norm / norm, 1)
     return _stored(call, 0, 4, weight - direction * rate * trust)
+
+
+def _on_cpu(call: Call, count: int, positions: tuple[int, ...], *values: Term) -> tuple[Term, ...]:
+    """Stores the values as MindSpore's CPU op would. That op declares only the first of the results."""
+    if call.translation.process != "cpu" or any(call.tensor(n).dtype != FLOAT32 for n in range(count)):
+        raise UnsupportedOpError("is defined only on the CPU, for float32")
+    stored = [_stored(call, output, *pair) for output, pair in enumerate(zip(positions, values))]
+    return tuple(stored[: len(call.op.outputs)])
+
+
+@formula("ApplyMomentum", reads="use_nesterov gradient_scale", ignores="use_locking")
+def _momentum(call: Call, weight: Term, velocity: Term, rate: Term, gradient: Term, momentum: Term) -> tuple[Term, ...]:
+    if call.number("gradient_scale", default=1) != 1:
+        raise UnsupportedOpError("is defined only where its 'gradient_scale' is 1")
+    velocity = velocity * momentum + gradient
+    direction = gradient + velocity * momentum if call.flag("use_nesterov") else velocity
+    return _on_cpu(call, 5, (0, 1), weight - direction * rate, velocity)
+
+
+@formula("SGD", reads="dampening weight_decay nesterov")
+def _sgd(
+    call: Call, weight: Term, gradient: Term, rate: Term, velocity: Term, momentum: Term, is_first: Term
+) -> tuple[Term, ...]:
+    if (decay := call.number("weight_decay", default=0)) > 0:
+        gradient = gradient + weight * decay
+    moves, damped = momentum > 0, gradient * (1 - call.number("dampening", default=0))
+    velocity = moves.choose((is_first > 0).choose(gradient, velocity * momentum + damped), velocity)
+    direction = moves.choose(gradient + velocity * momentum if call.flag("nesterov") else velocity, gradient)
+    is_first = moves.apply("And", is_first > 0).choose(0, is_first)
+    return _on_cpu(call, 6, (0, 3, 5), weight - rate * direction, velocity, is_first)
+
+
+@formula("ApplyRMSProp", ignores="use_locking")
+def _rms_prop(
+    call: Call, weight: Term, squares: Term, velocity: Term, rate: Term, gradient: Term, decay: Term, momentum: Term,
+    epsilon: Term,
+) -> tuple[Term, ...]:  # fmt: skip
+    squares = squares + (gradient * gradient - squares) * (1 - decay)
+    velocity = velocity * momentum + gradient * rate / (squares + epsilon).apply("Sqrt")
+    return _on_cpu(call, 8, (0, 1, 2), weight - velocity, squares, velocity)
+
+
+@formula("ApplyFtrl", ignores="use_locking")
+def _ftrl(
+    call: Call, weight: Term, squares: Term, linear: Term, gradient: Term, rate: Term, l1: Term, l2: Term, power: Term
+) -> tuple[Term, ...]:
+    if power.tensor.value != (-0.5,):
+        raise UnsupportedOpError("is defined only where its 'lr_power' is the constant -0.5")
+    more_squares = squares + gradient * gradient
+    root = more_squares.apply("Sqrt")
+    linear = linear + (gradient - (root - squares.apply("Sqrt")) / rate * weight)
+    weight = (linear.apply("Abs") > l1).choose((linear.apply("Sign") * l1 - linear) / (root / rate + 2 * l2), 0)
+    return _on_cpu(call, 7, (0, 1, 2), weight, more_squares, linear)

@@ -47,3 +47,12 @@ def _unpack(b: Builder, packed: Tensor, shape: Shape, width: int) -> Tensor:
     whole = b.transpose(b.reshape(b.take(flat, 0, range(boundary)), (panels, rows, width)), (1, 0, 2))
     last = b.reshape(b.take(flat, 0, range(boundary, flat.size)), (rows, rest))
     return b.reshape(b.concat([b.reshape(whole, (rows, panels * width)), last], 1), shape)
+
+
+@rule("MatMulExt")
+def _matmul_as_numpy(call: Call) -> Tensor:
+    b, (left, right) = call.b, call.tensors(2)
+    right = b.reshape(right, (*right.shape, 1)) if len(right.shape) == 1 else right
+    if len(right.shape) == 2 or len(left.shape) == 1:  # one long product is quicker than a batch of short ones
+        left = b.reshape(left, (math.prod(left.shape[:-1]), left.shape[-1]))
+    return b.reshape(b.matmul(left, right), call.shape)

@@ -9,13 +9,18 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import kbuild_flags as flags
 from . import kbuild_link as link
 from .kbuild_dumps import unordered_write
 from .kbuild_repeats import Generators, drawing_again, variable_set, without_compile_cache
 
+if TYPE_CHECKING:
+    from .kbuild_plans import Plans
+    from .kbuild_runtime import Runtime
+
+_RANK_VARIABLES = ("MS_ROLE", "OMPI_COMM_WORLD_SIZE")
 _FLAGS = "MS_DEV_GRAPH_KERNEL_FLAGS"
 
 
@@ -47,12 +52,24 @@ class Compiler:
         self._spaces = self._refusals_seen = 0
         self._handed_back: list[str] = []
         self._takes_whole_clusters = self._fuses_unknown_sizes = False
+        self._users_flags: flags.Flags = {}
+        self._plans: Plans | None = None
+        self._is_compiled = False  # the graph at hand, once already
         self._compiles = {executor: executor.compile for executor in (core.GraphExecutor_, core.JitExecutor_)}
         self.watchers: list[Watcher] = []  # each stands around every compile of a graph that is to run
         self.is_fusing = False  # in the latest compile
         self.seconds = 0.0  # of all the compiles
         for executor, compile_graph in self._compiles.items():
             executor.compile = self._around(compile_graph)
+
+    def take_whole_graphs(self, runtime: Runtime) -> None:
+        """From now on a graph runs by a plan if it can, and is left to MindSpore's graph-kernel pass if not."""
+        from .kbuild_plans import Plans
+
+        try:
+            self._plans = Plans(self._core, runtime)
+        except AttributeError as error:
+            link.note(f"{link.NO_PLAN}needs what this MindSpore lacks: {error}")
 
     def setting(self, name: str) -> Any:
         """One of MindSpore's settings, without the warnings that `set_context` and `get_context` print."""
@@ -77,6 +94,11 @@ class Compiler:
     def _as_mindspore_would(self, graph: Graph) -> Any:
         return self._compiles[type(graph.executor)](*graph[:-1])
 
+    def _once_more(self, graph: Graph) -> Any:
+        """Compiles it, whether or not for the first time."""
+        was_compiled, self._is_compiled = self._is_compiled, True
+        return self._again(graph) if was_compiled else self._as_mindspore_would(graph)
+
     def _again(self, graph: Graph) -> Any:
         with drawing_again(graph.generators), without_compile_cache(self._core):
             return self._as_mindspore_would(graph)
@@ -91,7 +113,37 @@ class Compiler:
         with contextlib.ExitStack() as watching:
             for watcher in self.watchers:
                 watching.enter_context(watcher(graph))
-            return self._fused_if_possible(graph) if self.is_fusing else self._as_mindspore_would(graph)
+            self._is_compiled = False
+            if self._plans:
+                self._plans.forget(graph.phase)
+            if not self.is_fusing:
+                return self._as_mindspore_would(graph)
+            return self._planned(graph) or self._fused_if_possible(graph)
+
+    def _planned(self, graph: Graph) -> Any:
+        """None if the graph is left to the pass."""
+        from .kbuild_plans import NoPlanError
+
+        if not (self._plans and self._takes_whole_clusters) or flags.asks_for_the_pass(self._users_flags):
+            return None
+        obstacles = {
+            "runs inside an eager gradient": self._plans.mindspore.records_gradient(),
+            "has an input of unknown size": _has_unknown_size(graph.arguments),
+            "is in a job of several ranks": any(name in os.environ for name in _RANK_VARIABLES),
+        }
+        if not (cause := next((cause for cause, holds in obstacles.items() if holds), "")):
+            with variable_set(_FLAGS, "--opt_level=0"), self._plans.mindspore.meeting_tensors() as met:
+                compiled = self._once_more(graph)
+            try:
+                folder, unwanted = os.path.realpath(self._folder()), flags.unwanted_ops(self._users_flags)
+                self._plans.adopt(graph.executor, graph.phase, folder, unwanted, met.values())
+            except NoPlanError as error:
+                cause = str(error)
+            else:
+                _trim_heap()
+                return compiled
+        link.note(link.NO_PLAN + cause)
+        return None
 
     def _fused_if_possible(self, graph: Graph) -> Any:
         try:
@@ -103,7 +155,7 @@ class Compiler:
         else:
             cause = self._order_at_risk(graph)
         if not cause:
-            ctypes.CDLL(None).malloc_trim(0)  # the passes leave the heap full of holes, and tensors have their own pool
+            _trim_heap()
             return compiled
         compiled = self.unfused(graph)  # a fault of the program's is raised here
         print(f"kbuild: warning: a graph runs unfused, because it cannot be fused: {cause}", file=sys.stderr)
@@ -127,7 +179,7 @@ class Compiler:
         try:
             while True:
                 try:
-                    compiled = self._again(graph) if self._handed_back else self._as_mindspore_would(graph)
+                    compiled = self._once_more(graph)
                 except Exception:  # as when it cannot take a missing kernel's cluster apart
                     if not self._hand_back(graph):
                         raise
@@ -176,7 +228,7 @@ class Compiler:
         text = self._users_text.get(text, text)
         given, is_cpu = flags.parse(text), self.setting("device_target") == "CPU"
         self.is_fusing = given.get("opt_level", "2" if self.setting("enable_graph_kernel") else "0") != "0"
-        self._fuses_unknown_sizes = flags.is_dynamic(given)
+        self._users_flags, self._fuses_unknown_sizes = given, flags.is_dynamic(given)
         chooses = is_cpu and self._options["chooses"] and self.is_fusing
         self._takes_whole_clusters = chooses and flags.takes_whole_clusters(given)
         if self._takes_whole_clusters:
@@ -193,13 +245,21 @@ class Compiler:
         self._users_text[completed] = text
         return completed
 
+    def _folder(self) -> str:
+        root: str = self.setting("compile_cache_path") or os.environ.get("MS_COMPILER_CACHE_PATH", "")
+        return os.path.join(root, "akg_kernel_meta")
+
     def _inspect_folder(self) -> None:
-        root = self.setting("compile_cache_path") or os.environ.get("MS_COMPILER_CACHE_PATH", "")
-        folder = os.path.join(root, "akg_kernel_meta")
-        if not os.access(next(filter(os.path.exists, (folder, root, "."))), os.W_OK):
+        folder = self._folder()
+        if not os.access(next(filter(os.path.exists, (folder, os.path.dirname(folder), "."))), os.W_OK):
             link.note("read-only")
         if os.path.isdir(folder):
             _inspect(os.path.realpath(folder))
+
+
+def _trim_heap() -> None:
+    """A compile leaves it full of holes, and tensors have their own pool."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def first_line(error: Exception) -> str:

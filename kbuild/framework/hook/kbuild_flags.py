@@ -91,6 +91,15 @@ def takes_whole_clusters(flags: Flags) -> bool:
     return not is_dynamic(flags) and flags.get("opt_level") != "0" and flags.get("kernel_generator", "AKG") == "AKG"
 
 
+def asks_for_the_pass(flags: Flags) -> bool:
+    """Whether the user's flags say more than which ops to leave out."""
+    return bool(flags.keys() - {"disable_cluster_ops", "disable_expand_ops"})
+
+
+def unwanted_ops(flags: Flags) -> list[str]:
+    return [*_listed(flags, "disable_cluster_ops"), *_listed(flags, "disable_expand_ops")]
+
+
 def with_whole_clusters(flags: Flags, handed_back: Collection[str] = ()) -> Flags:
     """kbuild's choice, under the user's: an op or a pass that they enable or disable stays so."""
     chosen = {"opt_level": _OPT_LEVEL}

@@ -141,6 +141,8 @@ def _watch_program(core: Any, compiler: Compiler, options: dict[str, Any], threa
         return
     if threads:
         runtime.use_threads(threads, flushes_subnormals=True)  # as MindSpore's own threads do
+    if threads and options["chooses"]:
+        compiler.take_whole_graphs(runtime)
     if options["profile"]:
         from .kbuild_recorder import Recorder
 

@@ -11,6 +11,7 @@ SESSION = "_KBUILD_SESSION"  # JSON: the options of `kbuild run`, its folder, an
 PYTHON = "_KBUILD_PYTHON"  # the Python that imported MindSpore
 PACKAGE = "_KBUILD_PACKAGE"  # the folder that it was imported from
 REFUSALS = "_KBUILD_REFUSALS"  # in a frozen copy: the file in which the server tells the hook of refused ops
+NO_PLAN = "no plan: "  # starts the note for a graph that is left to the pass; the rest completes "It ..."
 FROZEN = os.path.join(os.path.dirname(os.path.abspath(__file__)), "frozen.json")
 _noted: set[str] = set()
 
@@ -42,19 +43,22 @@ def call(words: list[str], descriptors: tuple[int, ...] = ()) -> bool:
         connection.close()
 
 
-def fetch(words: list[str]) -> bytes:
-    """What kbuild writes to the descriptor that follows these words."""
+def fetch(words: list[str], request: bytes | None = None) -> bytes:
+    """What kbuild writes to the last descriptor that follows these words. It reads any request from the first."""
     import subprocess
 
     reader, writer = os.pipe()
-    with open(reader, "rb") as answer:
+    with open(reader, "rb") as answer, open(os.memfd_create("kbuild-request"), "w+b") as asked:
+        asked.write(request or b"")
+        asked.seek(0)
         try:
-            was_taken = call(words, (writer,))
+            was_taken = call(words, (writer,) if request is None else (asked.fileno(), writer))
         finally:
             os.close(writer)
         if was_taken:
             return answer.read()
-    return subprocess.run(cold_command([*words, "1"]), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE).stdout
+        command = cold_command([*words, *["0"] * (request is not None), "1"])
+        return subprocess.run(command, stdin=asked, stdout=subprocess.PIPE).stdout
 
 
 def note(fact: str) -> None:

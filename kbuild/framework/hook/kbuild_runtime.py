@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import os
+import struct
+from collections.abc import Callable, Sequence
 from ctypes import c_int64, c_void_p
 
 KEPT_BLOCKS = 4  # of workspace: so many kernels can run at once without mapping memory
@@ -56,6 +58,21 @@ class Runtime:
         """A kernel that fails then throws as MindSpore's own ops do: a `RuntimeError`, or a `ValueError` for sizes."""
         library = ctypes.CDLL("libstdc++.so.6")
         (c_void_p * 2).in_dll(ctypes.CDLL(None), _RAISER)[:] = [address_of(library, name) for name in _THROWERS]
+
+    def kernel(self, path: str, name: str) -> Callable[[Sequence[int]], None]:
+        """Loads a static kernel, to call on its tensors' addresses. A call that fails raises `RuntimeError`."""
+        library, call = ctypes.CDLL(path), self.library["kbuild_call"]
+        can_fail = hasattr(library, f"{name}_checked")
+        entry = address_of(library, f"{name}_checked" if can_fail else f"{name}_kernel")
+        call.argtypes, call.restype = (c_void_p, c_void_p), ctypes.c_char_p if can_fail else None
+
+        callbacks = ctypes.addressof(self.state)  # it starts as their table does, for a kernel of another backend's
+
+        def run(addresses: Sequence[int]) -> None:
+            if failure := call(entry, struct.pack(f"{1 + len(addresses)}P", callbacks, *addresses)):
+                raise RuntimeError(failure.decode())
+
+        return run
 
     def use_threads(self, threads: int, flushes_subnormals: bool = False) -> None:
         """Runs kernels on at most so many threads, in place of the caller's OpenMP."""

@@ -59,12 +59,12 @@ class StepChecker:
 
     @contextlib.contextmanager
     def _dumping(self, graph: Graph) -> Iterator[None]:
-        """Only MindSpore's dump of a fused graph tells each op's line. A program that dumps graphs keeps its own."""
+        """Only MindSpore's dumps tell each op's line. A program that dumps graphs keeps its own."""
         compiler, path = self._compiler, self._compiler.setting("save_graphs_path")
         if compiler.setting("save_graphs") or "MS_DEV_SAVE_GRAPHS" in os.environ:
             yield
             return
-        os.environ.setdefault("MS_DEV_DUMP_IR_PASSES", "graph_build")
+        os.environ.setdefault("MS_DEV_DUMP_IR_PASSES", "validate,graph_build")
         compiler.change_setting("save_graphs_path", f"{self._folder}/{GRAPHS}/{os.getpid()}")
         compiler.change_setting("save_graphs", 1)
         try:

@@ -1,0 +1,161 @@
+"""Runs a compiled graph by kbuild's plan for it. The unfused graph stays, for any call that the plan cannot take."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import json
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from . import kbuild_link as link
+from . import kbuild_outline as outline
+from .kbuild_captured import Captured
+from .kbuild_interpreter import Interpreter, Scratch
+from .kbuild_mindspore import MindSpore
+from .kbuild_repeats import variable_set
+from .kbuild_runs import around_graph_runs
+from .kbuild_runtime import Runtime
+
+VERSION = 1
+_MODULUS = 2**31 - 1  # of Dropout's generator
+
+
+class NoPlanError(Exception):
+    """Its message completes "The graph ..."."""
+
+
+class Plans:
+    def __init__(self, core: Any, runtime: Runtime) -> None:
+        """Raises `AttributeError` if this MindSpore lacks a name that is needed."""
+        self.mindspore, self._runtime = MindSpore(core), runtime
+        self._graphs: dict[str, _PlannedGraph] = {}  # by phase
+        self._scratch, self._lock = Scratch(), threading.RLock()
+        self.mindspore.on_forgetting(self.forget)
+        around_graph_runs(core, self._run)
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
+
+    def adopt(self, executor: Any, phase: str, folder: str, unwanted: Sequence[str], met: Iterable[Any]) -> None:
+        """Takes over a graph that was just compiled unfused, and met those tensors. Raises `NoPlanError`."""
+        export = functools.partial(self.mindspore.mindir_of, executor, phase)
+        try:
+            mindir = export()
+        except RuntimeError as error:
+            raise NoPlanError("calls into Python, as it does to return None or a dict") from error
+        plan, constants = (
+            _stored_plan(self.mindspore, mindir, folder) if link.is_frozen() else _new_plan(mindir, folder, unwanted)
+        )
+        if "refusal" in plan:
+            raise NoPlanError(plan["refusal"])
+        if not plan["kernels"]:
+            return
+        try:
+            kernels = {name: self._runtime.kernel(f"{folder}/{name}.so", name) for name in plan["kernels"]}
+            with variable_set("MS_DEV_GRAPH_KERNEL_FLAGS", "--opt_level=0"):
+                remainders = [self._compiled(remainder) for remainder in plan["remainders"]]
+        except Exception as error:
+            raise NoPlanError(f"has a plan that does not load: {' '.join(str(error).split())[:200]}") from error
+        kept = [self.mindspore.tensor_over(_kept_array(one, constants)) for one in plan["kept"]]
+        interpreter = Interpreter(plan, self.mindspore, kernels, [run for run, _ in remainders], kept)
+        captured = Captured(met, plan["constants"], mindir, export)
+        self._graphs[phase] = _PlannedGraph(plan, interpreter, captured, executor, [free for _, free in remainders])
+
+    def _compiled(self, remainder: dict[str, Any]) -> tuple[Any, Any]:
+        examples = [self.mindspore.tensor_over(np.empty(*kind)) for kind in remainder["inputs"]]
+        return self.mindspore.compiled(base64.b64decode(remainder["mindir"]), examples)
+
+    def forget(self, phase: str) -> None:
+        for free in graph.frees if (graph := self._graphs.pop(phase, None)) else ():
+            free()
+
+    def _run(self, phase: str, inputs: tuple[Any, ...], run_unfused: Callable[[], Any]) -> Any:
+        graph, mindspore = self._graphs.get(phase), self.mindspore
+        if not graph or mindspore.records_gradient():
+            return run_unfused()
+        mindspore.wait()  # for eager ops that make its inputs, or read what it writes
+        if graph.captured.has_changed():
+            cause = "the program changes a tensor that the graph holds as a constant; make that a Parameter"
+            print(f"kbuild: warning: a graph runs unfused from now on, because {cause}", file=sys.stderr)
+            self.forget(phase)
+        elif (arguments := graph.arguments(mindspore, phase, inputs)) is not None:
+            with self._lock:
+                return graph.interpreter.run(arguments, self._scratch.of_size(graph.plan["scratch"]))
+        return run_unfused()
+
+
+class _PlannedGraph:
+    def __init__(
+        self, plan: dict[str, Any], interpreter: Interpreter, captured: Captured, executor: Any, frees: list[Any]
+    ) -> None:
+        self.plan, self.interpreter, self.captured, self.frees = plan, interpreter, captured, frees
+        self._executor, self._written = executor, set(plan["written"])
+        self._parameters: list[Any] | None = None
+
+    def arguments(self, mindspore: MindSpore, phase: str, inputs: tuple[Any, ...]) -> list[Any] | None:
+        """None if a tensor that is written is a view, or comes twice."""
+        if self._parameters is None:  # graph mode gives them their values after the compile
+            by_name = mindspore.parameters_of(self._executor, phase)
+            self._parameters = [_with_data(by_name[name]) for name in self.plan["parameters"]]
+        tensors: list[Any] = []
+
+        def prepared(tree: Any, value: Any) -> Any:
+            if type(tree) is not int:
+                trees = tree if type(tree) is list else tree["list"]
+                return [prepared(*pair) for pair in zip(trees, value)] if len(trees) == len(value) else _refuse()
+            value = _with_data(value)
+            if value.storage_offset() or not value.is_contiguous():
+                value = _refuse() if tree in self._written else mindspore.tensor_over(value.asnumpy().copy())
+            tensors.append(value)
+            return value
+
+        trees = self.plan["functions"][0]["inputs"]
+        try:
+            arguments = prepared(trees[: len(trees) - len(self._parameters)], inputs)
+        except _UnfitError:
+            return None
+        addresses = list(map(mindspore.address_of, (*tensors, *self._parameters)))
+        if len(set(addresses)) < len(addresses) and any(addresses.count(addresses[n]) > 1 for n in self._written):
+            return None
+        return [*arguments, *self._parameters]
+
+
+class _UnfitError(Exception):
+    pass
+
+
+def _refuse() -> Any:
+    raise _UnfitError
+
+
+def _with_data(tensor: Any) -> Any:
+    return tensor.init_data() if tensor.has_init else tensor
+
+
+def _new_plan(mindir: bytes, folder: str, unwanted: Sequence[str]) -> tuple[dict[str, Any], Callable[[Any], Any]]:
+    """The plan, and a function that gives the bytes of a constant that it keeps."""
+    request = json.dumps({"folder": folder, "unwanted": unwanted}).encode() + b"\n" + mindir
+    plan = json.loads(link.fetch(["plan", str(os.getpid())], request) or '{"refusal": "got no answer from kbuild"}')
+    return plan, lambda one: memoryview(mindir)[slice(*plan["places"][str(one["constant"])])]
+
+
+def _stored_plan(mindspore: MindSpore, mindir: bytes, folder: str) -> tuple[dict[str, Any], Callable[[Any], Any]]:
+    model = mindspore.parsed(mindir)
+    try:
+        with open(f"{folder}/{outline.PLANS}/{outline.digest_of(model)}.json", "rb") as file:
+            plan = json.load(file)
+    except (OSError, ValueError):
+        plan = {}
+    plan = plan if plan.get("version") == VERSION else {"refusal": "has no plan in the frozen folder"}
+    return plan, lambda one: outline.constant_at(model, one["constant"])
+
+
+def _kept_array(kept: dict[str, Any], constants: Callable[[Any], Any]) -> Any:
+    shape, dtype = kept["type"]
+    if "constant" in kept:
+        return np.frombuffer(constants(kept), dtype).reshape(shape).copy()
+    return np.full(shape, kept["generator"] or 1 + int.from_bytes(os.urandom(8), "little") % (_MODULUS - 1), dtype)

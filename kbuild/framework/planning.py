@@ -1,0 +1,79 @@
+"""Answers the hook's request for a graph's plan: makes it, has its kernels built, and keeps it for `kbuild freeze`."""
+
+import contextlib
+import fnmatch
+import json
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kbuild.description.layers import layer_of
+from kbuild.framework.hook import kbuild_outline as outline
+from kbuild.framework.tally import Tally
+from kbuild.framework.unfused import names_of_layer
+from kbuild.model.errors import ModelError
+from kbuild.model.mindir import read_model
+from kbuild.model.plan import VERSION, Planned, plan_of
+from kbuild.model.values import Op
+from kbuild.store import files
+
+# Handing ops to MindSpore and back takes as long as about so many of its small ops do.
+_OPS_PER_REMAINDER, _FREE_REMAINDERS = 8, 4
+
+Build = Callable[[Sequence[bytes], str], object]  # descriptions, into this kernel folder
+
+
+def answer(request: bytes, globs: Sequence[str], build: Build, tally: Tally) -> bytes:
+    """`globs` are the setting `unfused`. The answer is a plan, or `{"refusal": cause}`."""
+    heading, _, mindir = request.partition(b"\n")
+    folder, unwanted_ops = (json.loads(heading)[key] for key in ("folder", "unwanted"))
+    plan: dict[str, Any]
+
+    def is_asked_for(names: Sequence[str]) -> bool:
+        matching = [glob for glob in globs if any(fnmatch.fnmatchcase(name, glob) for name in names)]
+        for glob in matching:
+            tally.add("matched", glob)
+        return bool(matching)
+
+    def is_unwanted(op: Op) -> bool:
+        return op.name in unwanted_ops or bool(
+            globs and is_asked_for(names_of_layer(layer_of({"ptr_address": op.place})))
+        )
+
+    try:
+        model = read_model(mindir)
+    except ModelError as error:
+        return json.dumps({"refusal": str(error)}).encode()
+    try:
+        planned = plan_of(model, is_unwanted)
+        if names := [name for name in planned.descriptions if is_asked_for([name])]:
+            for name in names:
+                tally.add("left unfused", f"{folder}/{name}")
+            return json.dumps({"kernels": []}).encode()
+        plan = _built(planned, folder, build)
+        tally.add("ops", json.dumps([planned.fused_ops, [[*key, n] for key, n in planned.refusals.items()]]))
+    except ModelError as error:
+        plan = {"version": VERSION, "refusal": str(error)}
+    with contextlib.suppress(OSError):  # the folder may be read-only
+        os.makedirs(f"{folder}/{outline.PLANS}", exist_ok=True)
+        files.replace(f"{folder}/{outline.PLANS}/{outline.digest_of(model)}.json", json.dumps(plan).encode())
+    places = {}  # of the constants that the plan keeps, in the hook's own copy of the MindIR
+    for path in (list(kept["constant"]) for kept in plan.get("kept", ()) if "constant" in kept):
+        raw = outline.constant_at(model, path)
+        places[str(path)] = (start := mindir.index(raw)), start + len(raw)
+    return json.dumps(plan | {"places": places}).encode()
+
+
+def _built(planned: Planned, folder: str, build: Build) -> dict[str, Any]:
+    if len(planned.plan["remainders"]) > _FREE_REMAINDERS + planned.fused_ops // _OPS_PER_REMAINDER:
+        raise ModelError(f"has {planned.refusals.most_common(1)[0][0][0]} and other ops of MindSpore's all through it")
+    with contextlib.suppress(OSError):  # the build will name the cause
+        for name, description in planned.descriptions.items():
+            os.makedirs(folder, exist_ok=True)
+            if not os.path.exists(f"{folder}/{name}.info"):
+                files.replace(f"{folder}/{name}.info", description)
+    if planned.descriptions:
+        build(list(planned.descriptions.values()), folder)
+    if not all(os.path.exists(f"{folder}/{name}.json") for name in planned.descriptions):
+        raise ModelError("has a kernel that could not be built")
+    return planned.plan

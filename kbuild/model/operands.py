@@ -1,0 +1,89 @@
+"""The ops of a graph that kbuild's rules take, and what each of their operands is to a rule.
+
+An op with no signature here, or with other operands than its signature has, is MindSpore's.
+
+| in a signature | the operand |
+|---|---|
+| `.` | stays an operand |
+| `*` | is a tuple of operands |
+| `#` | is a number, and becomes an operand of the result's type |
+| a word | becomes the attribute of that name |
+| `_` | cannot matter, mostly since the declared result says the same |
+| `-` | must be None |
+"""
+
+_SIGNATURES = {
+    ".": """
+        Abs ACos Acosh AdaptiveAvgPool2D Asin Asinh Atan Atanh Ceil Cos Cosh Erf Erfc Exp Expm1 Flatten Floor GeLU
+        HSigmoid HSwish Identity IsFinite IsInf IsNan Log Log1p LogicalNot MaxPool Neg OnesLike Reciprocal ReLU ReLU6
+        Rsqrt Sigmoid Sign SiLU Sin Sinh Softplus Softsign Sqrt Square Tan Tanh TensorMove Trunc Unstack ZerosLike
+    """,
+    ". .": """
+        Add Assign AssignAdd AssignSub Atan2 BatchMatMulExt BitwiseAnd BitwiseOr BitwiseXor BroadcastTo Conv2D Div
+        DropoutGrad Elu EluGrad Equal FillV2 FloorDiv FloorMod GatherNd Greater GreaterEqual HSigmoidGrad HSwishGrad
+        Less LessEqual LogicalAnd LogicalOr LogicalXor LogSoftmax MatMulExt Maximum Minimum Mod Mul NotEqual Pow RealDiv
+        ReLU6Grad ReluGrad RemainderTensorTensor ReverseV2 Round RsqrtGrad SigmoidGrad SiLUGrad Softmax SoftplusGrad
+        SqrtGrad SquaredDifference Sub TanhGrad Tile Transpose
+    """,
+    ". . .": "GatherD GeLUGrad LogSoftmaxGrad MaskedFill MaxPoolGrad Select Slice UnsortedSegmentSum",
+    ". . . .": "Addcmul BatchMatMul CumSum Gather GatherDGradV2 LSTM MatMul ReduceSum",
+    ". . . . .": "ApplyMomentum AvgPool OneHot StridedSliceGrad",
+    ". . . . . .": "SGD",
+    ". . . . . . .": "AvgPoolGrad",
+    ". . . . . . . .": "ApplyFtrl ApplyRMSProp",
+    ". . . . . . . . .": "StridedSlice",
+    ". . . . . . . . . .": "Adam",
+    ". . . . . . . . . _": "AdamWeightDecay",
+    ". . . . _ _ _ . . . _": "LSTMGrad",
+    "*": "AddN Stack",
+    "* axis": "Concat",
+    ". # alpha": "AddScalar SubScalar",
+    ". . alpha": "AddExt SubExt",
+    ". . rounding_mode": "DivMod",
+    ". #": "Divs Muls PowTensorScalar RemainderTensorScalar",
+    ". . #": "MaskedFillScalar",
+    ". _": "AdaptiveAvgPool2DGrad Cast ExpandDims Reshape Squeeze ZerosLikeExt",
+    ". . _": """
+        Argmax ArgMaxWithValue ArgMinWithValue Conv2DBackpropFilter Conv2DBackpropInput Conv2DTranspose ReduceMax
+        ReduceMean ReduceMin Split
+    """,
+    ". _ axis": "SplitWithSize",
+    ". axis _": "ReduceAll ReduceAny",
+    ". axis _ _": "MeanExt SumExt",
+    ". . axis": "SoftmaxBackward",
+    ". min max": "ClampScalar",
+    ". data_format": "BiasAddGrad",
+    ". . data_format": "BiasAdd",
+    ". keep_prob Seed0 Seed1": "Dropout",
+    ". . - - reduction": "BCEWithLogitsLoss",
+    ". . . - - reduction": "BinaryCrossEntropyWithLogitsBackward",
+    ". _ align_corners half_pixel_centers": """
+        ResizeBilinearGrad ResizeBilinearV2 ResizeNearestNeighborV2 ResizeNearestNeighborV2Grad
+    """,
+    ". . . . . is_training epsilon momentum data_format": "BatchNorm",
+    ". . . . . _ is_training epsilon data_format": "BatchNormGrad",
+    ". . . begin_norm_axis begin_params_axis epsilon": "LayerNorm",
+    ". . . . . begin_norm_axis begin_params_axis": "LayerNormGrad",
+}
+SIGNATURES = {name: signature.split() for signature, names in _SIGNATURES.items() for name in names.split()}
+# The ops whose rule has another name.
+RULE_NAMES = {
+    "AddScalar": "AddExt",
+    "BatchMatMulExt": "MatMulExt",
+    "Divs": "Div",
+    "MaskedFillScalar": "MaskedFill",
+    "Muls": "Mul",
+    "PowTensorScalar": "Pow",
+    "RemainderTensorScalar": "FloorMod",
+    "RemainderTensorTensor": "FloorMod",
+    "SplitWithSize": "Split",
+    "SubScalar": "SubExt",
+}
+
+# The positions of the operands that an op writes. Its rule gives their new values as its last results.
+WRITTEN_OPERANDS = {
+    **dict.fromkeys(("Assign", "AssignAdd", "AssignSub"), (0,)),
+    **dict.fromkeys(("Adam", "AdamWeightDecay", "ApplyFtrl", "ApplyRMSProp"), (0, 1, 2)),
+    "ApplyMomentum": (0, 1),
+    "SGD": (0, 3, 5),
+}

@@ -1,0 +1,120 @@
+"""Decides which ops are kbuild's, by asking their rules, and spells each as a description does."""
+
+import json
+from collections.abc import Callable, Container
+from typing import Any
+
+from kbuild.description import DescriptionError, parse
+from kbuild.description.dtypes import INT64
+from kbuild.model.describing import Spelling, describe, inlined
+from kbuild.model.errors import ModelError
+from kbuild.model.mindir import TensorType, Unread
+from kbuild.model.operands import RULE_NAMES, SIGNATURES, WRITTEN_OPERANDS
+from kbuild.model.values import Literal, Op, Pack, Result, Storage, Tensor, Token, Value, leaves
+
+_MODULUS = 2**31 - 1  # of Dropout's generator
+
+
+class Speller:
+    def __init__(self, is_unwanted: Callable[[Op], bool]) -> None:
+        self._is_unwanted = is_unwanted
+        self._refusals: dict[str, str] = {}  # by all that a rule sees of an op, since deep models repeat theirs
+        self.generators: dict[Storage, int | None] = {}  # the first state of each, or None for a random one
+
+    def decide(self, op: Op, used: Container[Value]) -> None:
+        """Sets its `spelling` or its `refusal`. `used` has all that the function reads or returns."""
+        self._decide(op, used)
+        if op.refusal and op.name.startswith(("LSTM", "GRU", "DynamicRNN")):
+            # One result is a workspace, whose size MindSpore sets as it runs, and that only its own gradient reads.
+            raise ModelError(f"has the op {op.name[:80]}, which {op.refusal}")
+
+    def _decide(self, op: Op, used: Container[Value]) -> None:
+        if op.name != "TensorMove" and self._is_unwanted(op):  # it may stand for a Load, which MindSpore cannot run
+            op.refusal = "was left unfused, as asked"
+        elif op.name not in SIGNATURES:
+            op.refusal = "has no rule"
+        elif op.name in WRITTEN_OPERANDS and any(x in used for x in leaves(op.result)):
+            op.refusal = "has a result that is read"
+        elif not (spelling := _spelled(op)):
+            op.refusal = "has operands that its rule does not know"
+        else:
+            op.spelling = _drawing(spelling) if op.name == "Dropout" else spelling
+            op.refusal = self._refusal(op)
+            if op.refusal:
+                op.spelling = None
+            elif op.name == "Dropout":
+                seeds = spelling.attributes["Seed0"], spelling.attributes["Seed1"]
+                self.generators[op.spelling.writes[0]] = (_scrambled(*seeds) % _MODULUS or 1) if any(seeds) else None
+
+    def _refusal(self, op: Op) -> str:
+        spelling: Spelling = op.spelling
+        operands = [(x.type[:2], inlined(x)) if isinstance(x, Tensor) else x for x in spelling.operands]
+        key = repr((spelling.name, spelling.attributes, operands, [x.type[:2] for x in spelling.results]))
+        if key not in self._refusals:
+            try:
+                cause = parse(json.dumps(describe([op], spelling.results).document).encode()).unsupported
+            except DescriptionError as error:
+                cause = error.cause
+            self._refusals[key] = cause.partition(f"{spelling.name}' ")[2] or cause
+        return self._refusals[key]
+
+
+def _spelled(op: Op) -> Spelling | None:
+    signature, given = SIGNATURES[op.name], [x for x in op.operands if not isinstance(x, Token)]
+    results = [x for x in leaves(op.result) if isinstance(x, Result)]
+    is_complex = any(isinstance(x, Tensor) and x.type.dtype.kind == "c" for x in (*op.uses(), *results))
+    if len(given) != len(signature) or is_complex:
+        return None
+    attributes, operands = dict(op.attributes), list[Any]()
+    for role, operand in zip(signature, given):
+        if role == "*" and isinstance(operand, Pack):
+            operands += [x if isinstance(x, Tensor) else None for x in operand.items]
+        elif role == ".":
+            operands.append(operand if isinstance(operand, Tensor) else _as_constant(operand))
+        elif role == "#" and (number := _as_constant(operand)) and type(number["value"]) is not list:
+            operands.append(number | {"data_type": results[0].type.dtype.name})
+        elif role[0].isalpha() and isinstance(operand, Literal):
+            attributes[role] = operand.value
+        elif role != "_" and not (role == "-" and isinstance(operand, Literal) and operand.value is None):
+            return None
+    if None in operands or any(type(attributes[role]) is not int for role in signature if role.startswith("Seed")):
+        return None
+    plain = {name: _as_json(value) for name, value in attributes.items() if value is not None}
+    return Spelling(
+        RULE_NAMES.get(op.name, op.name), plain, operands, [] if op.name in WRITTEN_OPERANDS else results, op.writes
+    )
+
+
+def _as_json(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return list(map(_as_json, value))
+    return value if isinstance(value, int | float | str) else repr(Unread())
+
+
+def _as_constant(operand: Value) -> dict[str, Any] | None:
+    """A number, or a sequence of integers."""
+    value = operand.value if isinstance(operand, Literal) else None
+    if type(value) in (bool, int, float):
+        dtype = {bool: "bool", int: "int64", float: "float32"}[type(value)]
+        return {"shape": [1], "data_type": dtype, "value": value}
+    if isinstance(value, tuple | list) and all(type(item) is int for item in value):
+        return {"shape": [len(value)], "data_type": "int64", "value": list(value)}
+    return None
+
+
+def _drawing(dropout: Spelling) -> Spelling:
+    """Each Dropout has a generator of its own, whose state the plan keeps."""
+    state = Storage(TensorType((1,), INT64))
+    attributes = {name: value for name, value in dropout.attributes.items() if name not in ("Seed0", "Seed1")}
+    return Spelling("DropoutWithState", attributes, [*dropout.operands, state], dropout.results, [state])
+
+
+def _scrambled(first: int, second: int) -> int:
+    """MindSpore makes one seed of two by ten rounds of Philox 4x32, under this key."""
+    word, keys = 1 << 32, [0x3EC8F720, 0x02461E29]
+    (b, a), (d, c) = (divmod(seed % word**2, word) for seed in (first, second))
+    for _ in range(10):
+        (high0, low0), (high1, low1) = divmod(0xD2511F53 * a, word), divmod(0xCD9E8D57 * c, word)
+        a, b, c, d = high1 ^ b ^ keys[0], low1, high0 ^ d ^ keys[1], low0
+        keys = [(key + step) % word for key, step in zip(keys, (0x9E3779B9, 0xBB67AE85))]
+    return b * word + a

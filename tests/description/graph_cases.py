@@ -1,0 +1,143 @@
+"""The ops that only whole graphs bring, with their results by NumPy formulas and central differences.
+
+The sweep compares them with MindSpore.
+"""
+
+import numpy as np
+
+from tests.description.cases import Case, floats, gradient, number, sigmoid
+from tests.support.single_ops import single
+
+X, Y, DY, POSITIVE = floats(4, 6), floats(4, 6), floats(4, 6), floats(4, 6, low=0.1)
+
+
+def case(op, *expected):
+    return Case(op, [x.astype(np.float32) if x.dtype.kind == "f" else x for x in map(np.asarray, expected)], False)
+
+
+def _small_ops():
+    yield case(single("Unstack", X, axis=1), *X.T)
+    yield case(single("ReverseV2", X, (0, -1)), X[::-1, ::-1])
+    yield case(single("ClampScalar", X, min=-1, max=0.5), X.clip(-1, 0.5))
+    yield case(single("EluGrad", DY, np.where(X > 0, X, np.expm1(X))), DY * np.exp(np.minimum(X, 0)))
+    shapes = [((2, 3, 4), (4, 5)), ((4,), (2, 4, 5)), ((2, 3, 4), (4,)), ((2, 1, 3, 4), (5, 4, 2))]
+    for left, right in ((floats(*one), floats(*other)) for one, other in shapes):
+        yield case(single("MatMulExt", left, right), left @ right)
+
+    def softmax(x):
+        return np.exp(x) / np.exp(x).sum(0)
+
+    yield case(single("SoftmaxBackward", DY, softmax(X), axis=0), gradient(softmax, X.astype(float), DY))
+    labels = sigmoid(Y)
+    for reduction, reduce in enumerate((np.sum, np.mean, np.asarray)):
+
+        def loss(x, reduce=reduce):
+            return reduce(-labels * np.log(sigmoid(x)) - (1 - labels) * np.log(sigmoid(-x)))
+
+        dy, logits = DY if reduction == 2 else number([1.5]), X.astype(float)
+        yield case(single("BCEWithLogitsLoss", X, labels, reduction=reduction), loss(logits))
+        backward = single("BinaryCrossEntropyWithLogitsBackward", dy, X, labels, reduction=reduction)
+        yield case(backward, gradient(loss, logits, dy))
+
+
+def _batch_norms():
+    x, dy, (gamma, beta, mean, variance) = floats(3, 2, 4), floats(3, 2, 4), floats(4, 2, low=0.5)
+    for is_training in (False, True):
+
+        def statistics(x, is_training=is_training):
+            return (x.mean((0, 2)), x.var((0, 2))) if is_training else (mean, variance)
+
+        def normed(x=x.astype(float), gamma=gamma, beta=beta, statistics=statistics):  # noqa: B008
+            centre, spread = (one[:, None] for one in statistics(x))
+            return (x - centre) / np.sqrt(spread + 0.1) * gamma[:, None] + beta[:, None]
+
+        attrs, written = {"is_training": is_training, "epsilon": 0.1}, (3, 4) * is_training
+        running = [0.75 * mean + 0.25 * x.mean((0, 2)), 0.75 * variance + 0.25 * x.var((0, 2), ddof=1)] * is_training
+        forward = single("BatchNorm", x, gamma, beta, mean, variance, written=written, momentum=0.25, **attrs)
+        yield case(forward, normed(), gamma, beta, *statistics(x), *running)
+        slopes = (
+            gradient(lambda value, name=name, normed=normed: normed(**{name: value}), value.astype(float), dy)
+            for name, value in (("x", x), ("gamma", gamma), ("beta", beta))
+        )
+        yield case(single("BatchNormGrad", dy, x, gamma, *statistics(x), **attrs), *slopes)
+
+
+def _optimizers():
+    rate, momentum, velocity = number(0.5), number(0.9), 0.9 * Y + DY
+    for nesterov, direction in ((False, velocity), (True, DY + 0.9 * velocity)):
+        step = single("ApplyMomentum", X, Y, rate, DY, momentum, written=(0, 1), use_nesterov=nesterov)
+        yield case(step, *[X - 0.5 * direction] * 2, velocity)
+    is_first, decayed = (POSITIVE > 2).astype(np.float32), DY + 0.1 * X
+    velocity = np.where(is_first, decayed, 0.9 * Y + 0.75 * decayed)
+    attrs = {"weight_decay": 0.1, "dampening": 0.25, "written": (0, 3, 5)}
+    yield case(single("SGD", X, DY, rate, Y, momentum, is_first, **attrs), *[X - 0.5 * velocity] * 2, velocity, 0 * X)
+    yield case(single("SGD", X, DY, rate, Y, number(0), is_first, **attrs), *[X - 0.5 * decayed] * 2, Y, is_first)
+    squares = 0.8 * POSITIVE + 0.2 * DY**2
+    velocity = 0.9 * Y + 0.5 * DY / np.sqrt(squares + 0.01)
+    step = single("ApplyRMSProp", X, POSITIVE, Y, rate, DY, number(0.8), momentum, number(0.01), written=(0, 1, 2))
+    yield case(step, *[X - velocity] * 2, squares, velocity)
+    squares = POSITIVE + DY**2
+    linear = Y + DY - (squares**0.5 - POSITIVE**0.5) / 0.5 * X
+    weight = -np.sign(linear) * np.maximum(np.abs(linear) - 2, 0) / (squares**0.5 / 0.5 + 0.2)
+    step = single("ApplyFtrl", X, POSITIVE, Y, DY, rate, number(2), number(0.1), -0.5, written=(0, 1, 2))
+    yield case(step, weight, weight, squares, linear)
+
+
+def _dropout():
+    x, state, draws = floats(3, 5, 7), 123456789, []
+    for _ in range(x.size):
+        draws.append(state := state * 16807 % (2**31 - 1))
+    mask, later = (np.reshape(draws, x.shape) / 2**31 < 0.75).astype(float), np.array([state])
+    dropout = single("DropoutWithState", x, np.array([123456789]), written=(1,), keep_prob=0.75)
+    yield case(dropout, x * mask / 0.75, mask, later, later)
+
+
+def _resizings():
+    x, dy = floats(1, 2, 3, 4), floats(1, 2, 6, 8)
+
+    def nearest(x):
+        return x.repeat(2, 2).repeat(2, 3)
+
+    def linear(x):
+        for axis in (2, 3):
+            known, wanted = np.arange(x.shape[axis]), np.arange(2 * x.shape[axis]) / 2 - 0.25
+            x = np.apply_along_axis(lambda row, wanted=wanted, known=known: np.interp(wanted, known, row), axis, x)
+        return x
+
+    kinds = {
+        "ResizeBilinearV2 ResizeBilinearGrad": linear,
+        "ResizeNearestNeighborV2 ResizeNearestNeighborV2Grad": nearest,
+    }
+    for names, resize in kinds.items():
+        forward, backward = names.split()
+        yield case(single(forward, x, half_pixel_centers=True), resize(x))
+        yield case(single(backward, dy, half_pixel_centers=True), gradient(resize, x.astype(float), dy))
+
+
+def _lstms():
+    operands = [floats(*shape, low=-1, high=1) for shape in ((3, 2, 5), (1, 2, 2), (1, 2, 2), (64, 1, 1))]
+    given = floats(3, 2, 2), floats(1, 2, 2), floats(1, 2, 2)
+
+    def run(x, hidden, cell, weights):
+        from_input, from_hidden, bias = np.split(weights.ravel(), [40, 56])
+        outputs = []
+        for row in x:
+            sums = row @ from_input.reshape(8, 5).T + hidden @ from_hidden.reshape(8, 2).T + bias
+            i, f, g, o = np.split(sums, 4, -1)
+            cell = sigmoid(f) * cell + sigmoid(i) * np.tanh(g)
+            outputs.append(hidden := sigmoid(o) * np.tanh(cell))
+        return np.concatenate(outputs), hidden, cell
+
+    def slope(position):
+        wide = [x.astype(float) for x in operands]
+        return gradient(
+            lambda x: np.concatenate(run(*wide[:position], x, *wide[position + 1 :])),
+            wide[position],
+            np.concatenate(given),
+        )
+
+    yield case(single("LSTM", *operands, has_bias=True), *run(*operands), [0.0], [0.0])
+    yield case(single("LSTMGrad", *operands, *given, has_bias=True), *map(slope, range(4)))
+
+
+GRAPH_CASES = [*_small_ops(), *_batch_norms(), *_optimizers(), *_dropout(), *_resizings(), *_lstms()]
