@@ -11,7 +11,7 @@ from kbuild.description.layers import layer_of
 from kbuild.framework.hook import kbuild_outline as outline
 from kbuild.framework.tally import Tally
 from kbuild.framework.unfused import names_of_layer
-from kbuild.model.errors import ModelError
+from kbuild.model.errors import ModelError, UnorderedError
 from kbuild.model.mindir import read_model
 from kbuild.model.plan import VERSION, Planned, plan_of
 from kbuild.model.values import Op
@@ -53,7 +53,7 @@ def answer(request: bytes, globs: Sequence[str], build: Build, tally: Tally) -> 
         plan = _built(planned, folder, build)
         tally.add("ops", json.dumps([planned.fused_ops, [[*key, n] for key, n in planned.refusals.items()]]))
     except ModelError as error:
-        plan = {"version": VERSION, "refusal": str(error)}
+        plan = {"version": VERSION, "refusal": str(error), "is_unordered": isinstance(error, UnorderedError)}
     with contextlib.suppress(OSError):  # the folder may be read-only
         os.makedirs(f"{folder}/{outline.PLANS}", exist_ok=True)
         files.replace(f"{folder}/{outline.PLANS}/{outline.digest_of(model)}.json", json.dumps(plan).encode())

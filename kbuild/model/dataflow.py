@@ -6,7 +6,8 @@ from typing import Any
 
 from kbuild.model import mindir
 from kbuild.model.errors import ModelError
-from kbuild.model.mindir import Data, TensorType
+from kbuild.model.in_place import without_writes_into_results
+from kbuild.model.mindir import Data
 from kbuild.model.operands import WRITTEN_OPERANDS
 from kbuild.model.ordering import Ordering
 from kbuild.model.schema import Kind
@@ -33,6 +34,7 @@ _UNPLANNED = re.compile(
     r"All(Reduce|Gather|toAll)\w*|Collective\w+|Dist\w+|MapTensor\w+|\w*View\w*|NPU\w+|Environ\w+|[Rr]aise|Buffer\w+|"
     r"TensorArray\w*|TensorsQueue\w+|Generator"
 )
+_IN_PLACE = re.compile(r"Inplace\w+")  # the result is the first operand, which it has written
 _SEQUENCES, _ITEMS = ("MakeTuple", "make_list", "MakeList"), ("TupleGetItem", "list_getitem", "ListGetItem")
 _Primitives = dict[str, tuple[str, dict[str, Any]]]  # the name and attributes for each `op_type`
 
@@ -51,7 +53,8 @@ def functions_of(model: Any) -> list[Function]:
             if node.op_type == "Constant" and node.attribute:
                 shared[node.name] = _constant(node.attribute[0], (number, position))
     readers = [_Reader(graph, primitives, shared, len(graphs) > 1) for graph in graphs]
-    written_in_calls = {x.type.parameter for reader in readers[1:] for op in reader.ops for x in op.writes}
+    writes = (x for reader in readers[1:] for op in reader.ops for x in op.writes)
+    written_in_calls = {x.type.parameter for x in writes if isinstance(x, Storage)}
     if "" in written_in_calls:
         raise ModelError("writes into an argument of a branch or a loop")
     return [reader.function(written_in_calls) for reader in readers]
@@ -91,7 +94,8 @@ class _Reader:
             if any(isinstance(x, Token) for x in call.uses()):
                 call.writes = [x for x in given if x.type.parameter in written_in_calls]
         self._ordering.order_uses(self.ops)
-        return Function(self._inputs, self._parameters, self.ops, self._result)
+        result = without_writes_into_results(self.ops, self._result, self._ordering.precedes)
+        return Function(self._inputs, self._parameters, self.ops, result)
 
     def _value(self, name: str) -> Value:
         if not (value := self._values.get(name) or self._shared.get(name)):
@@ -108,11 +112,18 @@ class _Reader:
         if value := _structure(name, operands, kind):
             self._ordering.add(node.name, names, None)
             return value
-        op = Op(name, attributes, operands, node, identity)
+        op = self._add(Op(name, attributes, operands, node, identity), names, kind)
+        value = _with_effects(op) if name else _of_call(op)
+        if _IN_PLACE.fullmatch(name) and isinstance(value, Storage):  # it becomes a plain op and an assignment
+            assignment = self._add(Op("Assign", {}, [value, op.result], node, identity), [node.name], kind)
+            assignment.writes, op.writes = op.writes, []
+        return value
+
+    def _add(self, op: Op, waits_for: list[str], kind: mindir.Type) -> Op:
         op.result = new_value(kind, op)
         self.ops.append(op)
-        self._ordering.add(node.name, names, op)
-        return _with_effects(op) if name else _of_call(op)
+        self._ordering.add(op.message.name, waits_for, op)
+        return op
 
 
 def _leaving(graph: Any, primitives: _Primitives) -> set[str]:
@@ -154,7 +165,7 @@ def _of_call(call: Op) -> Value:
 
 
 def _with_effects(op: Op) -> Value:
-    """Notes what the op writes. A result that is only another name for a storage becomes that storage."""
+    """Notes what the op writes. A result that is only another name for that tensor becomes that tensor."""
     if _UNPLANNED.fullmatch(op.name) or op.attributes.get("side_effect_io") or op.attributes.get("graph_view"):
         raise ModelError(f"has the op {op.name[:80]}")
     if not all(map(_is_data, op.operands)):
@@ -163,11 +174,8 @@ def _with_effects(op: Op) -> Value:
     if not results or not all(isinstance(x, Tensor) for x in results):
         raise ModelError(f"has the op {op.name[:80]}, whose result is not a tensor")
     op.writes = _written_by(op)
-    if op.name in ("Assign", "AssignAdd", "AssignSub") and op.writes:
+    if op.writes and (op.name in ("Assign", "AssignAdd", "AssignSub") or _IN_PLACE.fullmatch(op.name)):
         return op.writes[0]
-    for result in results:
-        if isinstance(result, Result):
-            result.type = TensorType(*result.type[:2])
     return op.result
 
 
@@ -175,7 +183,11 @@ def _is_data(value: Value) -> bool:
     return all(map(_is_data, value.items)) if isinstance(value, Pack) else isinstance(value, Tensor | Literal | Token)
 
 
-def _written_by(op: Op) -> list[Storage]:
+def _written_by(op: Op) -> list[Tensor]:
+    if _IN_PLACE.fullmatch(op.name) and op.attributes.get("side_effect_mem") and isinstance(op.result, Result):
+        if op.operands and isinstance(op.operands[0], Result | Storage):
+            return [op.operands[0]]
+        raise ModelError(f"has the op {op.name[:80]}, which writes into a constant")
     if op.name == "BatchNorm":
         is_training = len(op.operands) > 5 and getattr(op.operands[5], "value", True)
         targets = op.operands[3:5] if is_training else []
@@ -186,7 +198,7 @@ def _written_by(op: Op) -> list[Storage]:
         targets = [*op.operands[:1], *(x for x in others if isinstance(x, Storage) and x.type.parameter)]
     else:
         targets = []
-    storages = [x for x in targets if isinstance(x, Storage)]
+    storages: list[Tensor] = [x for x in targets if isinstance(x, Storage)]
     if len(set(storages)) < len(targets):
         raise ModelError(f"has the op {op.name[:80]}, which writes into a result or twice into one tensor")
     return storages

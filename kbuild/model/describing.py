@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from kbuild.description import canonical
-from kbuild.model.values import Constant, Op, Result, Storage, Tensor
+from kbuild.model.values import Constant, Op, Result, Tensor
 
 _MOST_INLINED, _MOST_NAMED_OPS = 16, 4
 _FORMATS = {"b": "?", "i": ".bh.i...q", "u": ".BH.I...Q", "f": "..e.f...d"}  # for `struct`, by kind and size
@@ -19,7 +19,7 @@ class Spelling(NamedTuple):
     attributes: dict[str, Any]
     operands: list[Tensor | dict[str, Any]]  # the second is a constant, as JSON
     results: list[Result]
-    writes: list[Storage]  # their new values follow the results
+    writes: list[Tensor]  # their new values follow the results
 
     def reads(self) -> list[Tensor]:
         return [x for x in self.operands if isinstance(x, Tensor)]

@@ -1,6 +1,7 @@
 """Reads MindIR's messages: the model, and the types and constants in it."""
 
 import math
+import re
 from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
@@ -15,6 +16,7 @@ from kbuild.model.schema import Kind
 MAX_BYTES = 1 << 30
 MAX_NODES = 200_000
 _VERSION = 3
+_ADDRESS = re.compile(r"0x[0-9a-f]{8,}")
 _INTEGERS = {number for number, name in schema.TYPE_NAMES.items() if "int" in name}
 
 
@@ -79,7 +81,8 @@ def tensor_type(message: Any) -> TensorType:
         raise ModelError("has a tensor of unknown size")
     if len(shape) > MAX_RANK:
         raise ModelError(f"has a tensor of more than {MAX_RANK} axes")
-    return TensorType(shape, DTYPES[schema.TYPE_NAMES[message.data_type]], str(message.ref_key))
+    key = str(message.ref_key)  # for a tensor that is written and is no parameter, an address
+    return TensorType(shape, DTYPES[schema.TYPE_NAMES[message.data_type]], "" if _ADDRESS.fullmatch(key) else key)
 
 
 def type_of(attribute: Any) -> Type:

@@ -7,6 +7,8 @@ An op with no signature here, or with other operands than its signature has, is 
 | `.` | stays an operand |
 | `*` | is a tuple of operands |
 | `#` | is a number, and becomes an operand of the result's type |
+| `=` | is a number, and becomes an operand of the first one's type if that is a float |
+| `?` | stays an operand unless it is None |
 | a word | becomes the attribute of that name |
 | `_` | cannot matter, mostly since the declared result says the same |
 | `-` | must be None |
@@ -16,31 +18,37 @@ _SIGNATURES = {
     ".": """
         Abs ACos Acosh AdaptiveAvgPool2D Asin Asinh Atan Atanh Ceil Cos Cosh Erf Erfc Exp Expm1 Flatten Floor GeLU
         HSigmoid HSwish Identity IsFinite IsInf IsNan Log Log1p LogicalNot MaxPool Neg OnesLike Reciprocal ReLU ReLU6
-        Rsqrt Sigmoid Sign SiLU Sin Sinh Softplus Softsign Sqrt Square Tan Tanh TensorMove Trunc Unstack ZerosLike
+        Rsqrt Sigmoid Sign SiLU Sin Sinh Softplus Softsign Sqrt Square Tan Tanh TensorMove Tril Trunc Unstack ZerosLike
     """,
     ". .": """
         Add Assign AssignAdd AssignSub Atan2 BatchMatMulExt BitwiseAnd BitwiseOr BitwiseXor BroadcastTo Conv2D Div
         DropoutGrad Elu EluGrad Equal FillV2 FloorDiv FloorMod GatherNd Greater GreaterEqual HSigmoidGrad HSwishGrad
-        Less LessEqual LogicalAnd LogicalOr LogicalXor LogSoftmax MatMulExt Maximum Minimum Mod Mul NotEqual Pow RealDiv
-        ReLU6Grad ReluGrad RemainderTensorTensor ReverseV2 Round RsqrtGrad SigmoidGrad SiLUGrad Softmax SoftplusGrad
-        SqrtGrad SquaredDifference Sub TanhGrad Tile Transpose
+        InplaceDiv InplaceMul Less LessEqual LogicalAnd LogicalOr LogicalXor LogSoftmax MatMulExt Maximum Minimum Mod
+        Mul NotEqual Pow RealDiv ReLU6Grad ReluGrad RemainderTensorTensor ReverseV2 Round RsqrtGrad SigmoidGrad SiLUGrad
+        Softmax SoftplusGrad SqrtGrad SquaredDifference Sub TanhGrad Tile Transpose
     """,
-    ". . .": "GatherD GeLUGrad LogSoftmaxGrad MaskedFill MaxPoolGrad Select Slice UnsortedSegmentSum",
-    ". . . .": "Addcmul BatchMatMul CumSum Gather GatherDGradV2 LSTM MatMul ReduceSum",
+    ". . .": "GatherD PadV3 GeLUGrad LogSoftmaxGrad MaskedFill MaxPoolGrad Select Slice UnsortedSegmentSum",
+    ". . . .": "Addcmul ApplyAdagrad ApplyAdagradV2 BatchMatMul CumSum Gather GatherDGradV2 LSTM MatMul ReduceSum",
     ". . . . .": "ApplyMomentum AvgPool OneHot StridedSliceGrad",
     ". . . . . .": "SGD",
-    ". . . . . . .": "AvgPoolGrad",
+    ". . . . . . .": "ApplyAdadelta AvgPoolGrad",
     ". . . . . . . .": "ApplyFtrl ApplyRMSProp",
-    ". . . . . . . . .": "StridedSlice",
+    ". . . . . . . . .": "ApplyAdaMax StridedSlice",
     ". . . . . . . . . .": "Adam",
     ". . . . . . . . . _": "AdamWeightDecay",
     ". . . . _ _ _ . . . _": "LSTMGrad",
     "*": "AddN Stack",
     "* axis": "Concat",
-    ". # alpha": "AddScalar SubScalar",
-    ". . alpha": "AddExt SubExt",
+    ". # alpha": "AddScalar InplaceAddsExt InplaceSubScalar SubScalar",
+    ". . alpha": "AddExt InplaceAddExt InplaceSubExt SubExt",
     ". . rounding_mode": "DivMod",
-    ". #": "Divs Muls PowTensorScalar RemainderTensorScalar",
+    ". #": "Divs InplaceDivs InplaceMuls Muls PowTensorScalar RemainderTensorScalar",
+    ". =": "EqScalar LessScalar",
+    ". . ?": "Dense",
+    ". _ _": "FlattenExt",
+    ". diagonal": "Triu",
+    ". num_groups . . eps": "GroupNorm",
+    ". . . . . num_groups wants_dx wants_dgamma wants_dbeta": "GroupNormGrad",
     ". . #": "MaskedFillScalar",
     ". _": "AdaptiveAvgPool2DGrad Cast ExpandDims Reshape Squeeze ZerosLikeExt",
     ". . _": """
@@ -66,11 +74,23 @@ _SIGNATURES = {
     ". . . . . begin_norm_axis begin_params_axis": "LayerNormGrad",
 }
 SIGNATURES = {name: signature.split() for signature, names in _SIGNATURES.items() for name in names.split()}
+ONLY_ON_FLOATS = {"DivMod"}  # MindSpore truncates a quotient of integers through float32
 # The ops whose rule has another name.
 RULE_NAMES = {
     "AddScalar": "AddExt",
     "BatchMatMulExt": "MatMulExt",
     "Divs": "Div",
+    "EqScalar": "Equal",
+    "FlattenExt": "Reshape",
+    "InplaceAddExt": "AddExt",
+    "InplaceAddsExt": "AddExt",
+    "InplaceDiv": "Div",
+    "InplaceDivs": "Div",
+    "InplaceMul": "Mul",
+    "InplaceMuls": "Mul",
+    "InplaceSubExt": "SubExt",
+    "InplaceSubScalar": "SubExt",
+    "LessScalar": "Less",
     "MaskedFillScalar": "MaskedFill",
     "Muls": "Mul",
     "PowTensorScalar": "Pow",
@@ -83,7 +103,9 @@ RULE_NAMES = {
 # The positions of the operands that an op writes. Its rule gives their new values as its last results.
 WRITTEN_OPERANDS = {
     **dict.fromkeys(("Assign", "AssignAdd", "AssignSub"), (0,)),
-    **dict.fromkeys(("Adam", "AdamWeightDecay", "ApplyFtrl", "ApplyRMSProp"), (0, 1, 2)),
-    "ApplyMomentum": (0, 1),
+    **dict.fromkeys(
+        ("Adam", "AdamWeightDecay", "ApplyAdadelta", "ApplyAdaMax", "ApplyFtrl", "ApplyRMSProp"), (0, 1, 2)
+    ),
+    **dict.fromkeys(("ApplyAdagrad", "ApplyAdagradV2", "ApplyMomentum"), (0, 1)),
     "SGD": (0, 3, 5),
 }

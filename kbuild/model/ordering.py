@@ -1,10 +1,10 @@
-"""Works out the order in which a function's ops use each storage."""
+"""Works out the order in which a function's ops use each tensor that is written."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from kbuild.model.errors import ModelError
-from kbuild.model.values import Op, Storage
+from kbuild.model.errors import UnorderedError
+from kbuild.model.values import Op, Tensor
 
 
 class Ordering:
@@ -24,19 +24,23 @@ class Ordering:
             self._of_op[op] = len(self._of_op), bits
         self._earlier[node] = bits
 
-    def order_uses(self, ops: Iterable[Op]) -> None:
-        """Fills in each op's `after`. Raises `ModelError` if the edges leave a write's place open."""
-        writers: dict[Storage, Op] = {}
-        readers: dict[Storage, list[Op]] = defaultdict(list)
+    def precedes(self, first: Op, second: Op) -> bool:
+        return bool(self._of_op[second][1] >> self._of_op[first][0] & 1)
+
+    def order_uses(self, ops: Sequence[Op]) -> None:
+        """Fills in each op's `after`. Raises `UnorderedError`."""
+        written = {x for op in ops for x in op.writes}
+        writers: dict[Tensor, Op] = {}
+        readers: dict[Tensor, list[Op]] = defaultdict(list)
         for op in ops:
-            for storage in dict.fromkeys(x for x in (*op.uses(), *op.writes) if isinstance(x, Storage)):
+            for storage in dict.fromkeys(x for x in (*op.uses(), *op.writes) if isinstance(x, Tensor) and x in written):
                 before = [writers[storage]] if storage in writers else []
                 if storage in op.writes:
                     before += readers.pop(storage, [])
                     writers[storage] = op
                 else:
                     readers[storage].append(op)
-                if not all(self._of_op[op][1] >> self._of_op[other][0] & 1 for other in before):
-                    name = repr(storage.type.parameter[:80]) if storage.type.parameter else "an input"
-                    raise ModelError(f"does not say whether {name} is read before it is written, or after")
+                if not all(self.precedes(other, op) for other in before):
+                    name = repr(storage.type.parameter[:80]) if storage.type.parameter else "a tensor"
+                    raise UnorderedError(f"does not say whether {name} is read before it is written, or after")
                 op.after.update(dict.fromkeys(before))

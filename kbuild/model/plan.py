@@ -97,7 +97,7 @@ def _type(x: Tensor) -> list[Any]:
 class _Shared:
     """What all of a plan's functions refer to."""
 
-    def __init__(self, model: Any, generators: dict[Storage, int | None], is_flat: bool) -> None:
+    def __init__(self, model: Any, generators: dict[Tensor, int | None], is_flat: bool) -> None:
         self.model, self._generators, self.is_flat = model, generators, is_flat
         self.descriptions: dict[str, bytes] = {}
         self.remainders: list[dict[str, Any]] = []

@@ -18,7 +18,7 @@ class Remainder(NamedTuple):
 
 def remainder_of(model: Any, ops: Sequence[Op], wanted: Container[Tensor]) -> Remainder:
     """It returns a tuple of the results that are in `wanted`, and of one for each op that would have none."""
-    writer, outputs = _Writer(model), list[Tensor]()
+    writer, outputs = _Writer(model, {x for op in ops for x in op.writes}), list[Tensor]()
     for op in ops:
         writer.add(op)
     read = {x for op in ops for x in op.uses()}
@@ -47,7 +47,9 @@ def _set_type(message: Any, value: Value) -> None:
 
 
 class _Writer:
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, targets: Container[Tensor]) -> None:
+        """`targets` are the tensors that its ops write."""
+        self._targets = targets
         header = ("ir_version", "producer_name", "model_version", "little_endian", "mind_ir_version")
         self._model = schema.Model(**{name: getattr(source, name) for name in header})
         self._graph, self._primitives = self._model.graph, {f"REF::{x.name}": x for x in source.primitives}
@@ -92,7 +94,9 @@ class _Writer:
         else:
             self._names[value] = f"input{len(self.inputs)}"
             self.inputs.append(value)
-            _set_tensor(self._graph.input.add(name=self._names[value]).tensor.add(), value)
+            _set_tensor(message := self._graph.input.add(name=self._names[value]).tensor.add(), value)
+            if value in self._targets:  # or MindSpore may write into a copy
+                message.ref_key = value.type.parameter or self._names[value]
         return self._names[value]
 
     def _constant(self, **fields: int) -> tuple[str, Any]:

@@ -9,7 +9,7 @@ from kbuild.description.dtypes import INT64
 from kbuild.model.describing import Spelling, describe, inlined
 from kbuild.model.errors import ModelError
 from kbuild.model.mindir import TensorType, Unread
-from kbuild.model.operands import RULE_NAMES, SIGNATURES, WRITTEN_OPERANDS
+from kbuild.model.operands import ONLY_ON_FLOATS, RULE_NAMES, SIGNATURES, WRITTEN_OPERANDS
 from kbuild.model.values import Literal, Op, Pack, Result, Storage, Tensor, Token, Value, leaves
 
 _MODULUS = 2**31 - 1  # of Dropout's generator
@@ -19,20 +19,21 @@ class Speller:
     def __init__(self, is_unwanted: Callable[[Op], bool]) -> None:
         self._is_unwanted = is_unwanted
         self._refusals: dict[str, str] = {}  # by all that a rule sees of an op, since deep models repeat theirs
-        self.generators: dict[Storage, int | None] = {}  # the first state of each, or None for a random one
+        self.generators: dict[Tensor, int | None] = {}  # the first state of each, or None for a random one
 
     def decide(self, op: Op, used: Container[Value]) -> None:
         """Sets its `spelling` or its `refusal`. `used` has all that the function reads or returns."""
         self._decide(op, used)
-        if op.refusal and op.name.startswith(("LSTM", "GRU", "DynamicRNN")):
-            # One result is a workspace, whose size MindSpore sets as it runs, and that only its own gradient reads.
+        if op.refusal and not op.can_run_alone:
             raise ModelError(f"has the op {op.name[:80]}, which {op.refusal}")
 
     def _decide(self, op: Op, used: Container[Value]) -> None:
-        if op.name != "TensorMove" and self._is_unwanted(op):  # it may stand for a Load, which MindSpore cannot run
+        if self._is_unwanted(op) and op.can_run_alone:
             op.refusal = "was left unfused, as asked"
         elif op.name not in SIGNATURES:
             op.refusal = "has no rule"
+        elif op.name in ONLY_ON_FLOATS and any(isinstance(x, Tensor) and x.type.dtype.kind != "f" for x in op.operands):
+            op.refusal = "is on integers"
         elif op.name in WRITTEN_OPERANDS and any(x in used for x in leaves(op.result)):
             op.refusal = "has a result that is read"
         elif not (spelling := _spelled(op)):
@@ -69,13 +70,18 @@ def _spelled(op: Op) -> Spelling | None:
     for role, operand in zip(signature, given):
         if role == "*" and isinstance(operand, Pack):
             operands += [x if isinstance(x, Tensor) else None for x in operand.items]
-        elif role == ".":
+        elif role in "-?" and isinstance(operand, Literal) and operand.value is None:
+            continue
+        elif role in ".?":
             operands.append(operand if isinstance(operand, Tensor) else _as_constant(operand))
-        elif role == "#" and (number := _as_constant(operand)) and type(number["value"]) is not list:
-            operands.append(number | {"data_type": results[0].type.dtype.name})
+        elif role in "#=" and (number := _as_constant(operand)) and type(number["value"]) is not list:
+            like = results[0] if role == "#" else given[0]
+            if isinstance(like, Tensor) and (role == "#" or like.type.dtype.kind == "f"):
+                number["data_type"] = like.type.dtype.name
+            operands.append(number)
         elif role[0].isalpha() and isinstance(operand, Literal):
             attributes[role] = operand.value
-        elif role != "_" and not (role == "-" and isinstance(operand, Literal) and operand.value is None):
+        elif role != "_":
             return None
     if None in operands or any(type(attributes[role]) is not int for role in signature if role.startswith("Seed")):
         return None

@@ -14,7 +14,7 @@ class Tensor:
 
 @dataclass(eq=False)
 class Storage(Tensor):
-    """Memory that the function is given: an input, a parameter, or a generator's state. Only this can be written."""
+    """Memory that the function is given: an input, a parameter, or a generator's state."""
 
 
 @dataclass(eq=False)
@@ -79,7 +79,7 @@ class Op:
     message: Any
     identity: str  # its graph, and its number in a dump of that graph: `step_7:%12`
     result: Value = field(default_factory=Token)
-    writes: list[Storage] = field(default_factory=list)  # for an op of MindSpore's, all that it might write
+    writes: list[Tensor] = field(default_factory=list)  # for an op of MindSpore's, all that it might write
     after: "dict[Op, None]" = field(default_factory=dict)  # the ops whose use of some storage must come first
     spelling: Any = None  # a `Spelling`, if it is kbuild's
     refusal: str = ""  # and otherwise why not
@@ -88,6 +88,16 @@ class Op:
     def place(self) -> str:
         """Such as `Default/network-Net/MatMul-op3`."""
         return str(self.message.domain)
+
+    @property
+    def can_run_alone(self) -> bool:
+        """Whether MindSpore can run it in a graph of its own.
+
+        Loaded from MindIR, an op in place writes nothing. A recurrent op's workspace has a size that MindSpore sets as
+        it runs. And an op that kbuild made up has the message of the node that it stands for.
+        """
+        is_made_up = not str(self.message.op_type).startswith(f"REF::{self.name}:")
+        return not (is_made_up or self.name.startswith(("Inplace", "LSTM", "GRU", "DynamicRNN")))
 
     def uses(self) -> list[Value]:
         return [leaf for operand in self.operands for leaf in leaves(operand)]

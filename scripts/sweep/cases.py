@@ -136,6 +136,10 @@ LAYERS = [
     ops.ResizeNearestNeighborV2(True)(x * y, (12, 5)) | ops.matmul(x, y[0, 0].T)
     ops.matmul(x[0, 0, 0], y.swapaxes(2, 3))
     ops.matmul(x, y[:1, :1].swapaxes(2, 3)) | ops.split(x * y, [2, 7], -1)[1] | ops.flip(x * y, (0, -1))
+    ops.dense(x * y, y[0, 0]) | ops.dense(x[0, 0, 0], y[0, 0], y[1, 0, :, 0]) | ms.mint.flatten(x * y, 1, 2)
+    ops.pad(x * y, (1, -2, 0, 3, -1, 1), value=2.0) | ops.triu(x * y, 1) + ops.tril(y, -2) | (x == 0) * y + (x < 0.1)
+    h = x * y; h += x; h *= y; h -= 1; h /= 2; h += 2; h *= 3; h -= x; h /= z; h
+    h = (x + y).reshape(-1, 9); k = h * 2; h += k; h *= 0.5; h + k
     self.layer = nn.GRUCell(9, 9) => self.layer(x[0, 0], y[0, 0])
     self.layer = nn.LSTMCell(9, 9) => self.layer(x[0, 0], (y[0, 0], y[0, 1]))[0]
     self.layer = nn.RNN(9, 4) => self.layer(x[0])[0] | self.layer = nn.Embedding(19, 9) => self.layer(i) * x[0, 0, :5]

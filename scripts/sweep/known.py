@@ -25,6 +25,10 @@ _KNOWN = (
         "MindSpore does a step of it in float32",
     ),
     (r"^plan.*(// [yz] .float64|count_nonzero).*edge inputs", "unfused, only some calls flush subnormal numbers"),
+    (
+        r"^plan: (gradient of .*[pP]ad|ops.pad.*-2).*edge inputs",
+        "unfused, a pad that crops is wrong from its second call on",
+    ),
     (r"nn.(RNN|GRU\(|GRUCell|LSTMCell).*ordinary inputs", "unfused, float32 Tanh is up to 1e-4 off"),
     (r"gradient.*MultiheadAttention.*edge inputs: output 0 differs in 1 of", "sums of large terms cancel"),
     (r"gradient.*label_smoothing.*float16.*dies", "MindSpore 2.7.1's optimiser loops for ever, before any fusion"),

@@ -15,6 +15,12 @@ def case(op, *expected):
     return Case(op, [x.astype(np.float32) if x.dtype.kind == "f" else x for x in map(np.asarray, expected)], False)
 
 
+def slopes(function, operands, dy):
+    """For each operand."""
+    wide = [x.astype(float) for x in operands]
+    return [gradient(lambda x, n=n: function(*wide[:n], x, *wide[n + 1 :]), wide[n], dy) for n in range(len(wide))]
+
+
 def _small_ops():
     yield case(single("Unstack", X, axis=1), *X.T)
     yield case(single("ReverseV2", X, (0, -1)), X[::-1, ::-1])
@@ -23,6 +29,11 @@ def _small_ops():
     shapes = [((2, 3, 4), (4, 5)), ((4,), (2, 4, 5)), ((2, 3, 4), (4,)), ((2, 1, 3, 4), (5, 4, 2))]
     for left, right in ((floats(*one), floats(*other)) for one, other in shapes):
         yield case(single("MatMulExt", left, right), left @ right)
+
+    yield case(single("Dense", cube := floats(2, 3, 6), X, Y[:, 0]), cube @ X.T + Y[:, 0])
+    yield case(single("Tril", X, diagonal=1), np.tril(X, 1))
+    yield case(single("Triu", X, diagonal=-2), np.triu(X, -2))
+    yield case(single("PadV3", X, (1, -2, -1, 3), 2.5), np.pad(X[1:, :-2], ((0, 3), (1, 0)), constant_values=2.5))
 
     def softmax(x):
         return np.exp(x) / np.exp(x).sum(0)
@@ -47,19 +58,29 @@ def _batch_norms():
         def statistics(x, is_training=is_training):
             return (x.mean((0, 2)), x.var((0, 2))) if is_training else (mean, variance)
 
-        def normed(x=x.astype(float), gamma=gamma, beta=beta, statistics=statistics):  # noqa: B008
+        def normed(x, gamma, beta, statistics=statistics):
             centre, spread = (one[:, None] for one in statistics(x))
             return (x - centre) / np.sqrt(spread + 0.1) * gamma[:, None] + beta[:, None]
 
         attrs, written = {"is_training": is_training, "epsilon": 0.1}, (3, 4) * is_training
         running = [0.75 * mean + 0.25 * x.mean((0, 2)), 0.75 * variance + 0.25 * x.var((0, 2), ddof=1)] * is_training
         forward = single("BatchNorm", x, gamma, beta, mean, variance, written=written, momentum=0.25, **attrs)
-        yield case(forward, normed(), gamma, beta, *statistics(x), *running)
-        slopes = (
-            gradient(lambda value, name=name, normed=normed: normed(**{name: value}), value.astype(float), dy)
-            for name, value in (("x", x), ("gamma", gamma), ("beta", beta))
-        )
-        yield case(single("BatchNormGrad", dy, x, gamma, *statistics(x), **attrs), *slopes)
+        yield case(forward, normed(x, gamma, beta), gamma, beta, *statistics(x), *running)
+        backward = single("BatchNormGrad", dy, x, gamma, *statistics(x), **attrs)
+        yield case(backward, *slopes(normed, (x, gamma, beta), dy))
+
+
+def _group_norms():
+    x, dy, (gamma, beta) = floats(2, 4, 3), floats(2, 4, 3), floats(2, 4)
+
+    def normed(x, gamma, beta):
+        groups = x.reshape(2, 2, 6)
+        normal = (groups - groups.mean(2, keepdims=True)) / np.sqrt(groups.var(2, keepdims=True) + 0.1)
+        return normal.reshape(x.shape) * gamma[:, None] + beta[:, None]
+
+    mean, scale = x.reshape(2, 2, 6).mean(2), (x.reshape(2, 2, 6).var(2) + 0.1) ** -0.5
+    yield case(single("GroupNorm", x, gamma, beta, num_groups=2, eps=0.1), normed(x, gamma, beta), mean, scale)
+    yield case(single("GroupNormGrad", dy, x, mean, scale, gamma, num_groups=2), *slopes(normed, (x, gamma, beta), dy))
 
 
 def _optimizers():
@@ -77,6 +98,19 @@ def _optimizers():
     step = single("ApplyRMSProp", X, POSITIVE, Y, rate, DY, number(0.8), momentum, number(0.01), written=(0, 1, 2))
     yield case(step, *[X - velocity] * 2, squares, velocity)
     squares = POSITIVE + DY**2
+    for name, attrs, spread in (
+        ("ApplyAdagrad", {}, squares**0.5),
+        ("ApplyAdagradV2", {"epsilon": 1}, squares**0.5 + 1),
+    ):
+        yield case(single(name, X, POSITIVE, rate, DY, written=(0, 1), **attrs), *[X - 0.5 * DY / spread, squares] * 2)
+    mean = 0.9 * POSITIVE + 0.1 * DY**2
+    move = np.sqrt((Y**2 + 0.5) / (mean + 0.5)) * DY
+    step = single("ApplyAdadelta", X, POSITIVE, Y**2, rate, momentum, number(0.5), DY, written=(0, 1, 2))
+    yield case(step, *[X - 0.5 * move, mean, 0.9 * Y**2 + 0.1 * move**2] * 2)
+    m, v, scalars = 0.9 * Y + 0.1 * DY, np.maximum(0.8 * POSITIVE, abs(DY)), map(number, (0.75, 0.5, 0.9, 0.8, 0.1))
+    yield case(
+        single("ApplyAdaMax", X, Y, POSITIVE, *scalars, DY, written=(0, 1, 2)), *[X - 2 * m / (v + 0.1), m, v] * 2
+    )
     linear = Y + DY - (squares**0.5 - POSITIVE**0.5) / 0.5 * X
     weight = -np.sign(linear) * np.maximum(np.abs(linear) - 2, 0) / (squares**0.5 / 0.5 + 0.2)
     step = single("ApplyFtrl", X, POSITIVE, Y, DY, rate, number(2), number(0.1), -0.5, written=(0, 1, 2))
@@ -128,16 +162,9 @@ def _lstms():
             outputs.append(hidden := sigmoid(o) * np.tanh(cell))
         return np.concatenate(outputs), hidden, cell
 
-    def slope(position):
-        wide = [x.astype(float) for x in operands]
-        return gradient(
-            lambda x: np.concatenate(run(*wide[:position], x, *wide[position + 1 :])),
-            wide[position],
-            np.concatenate(given),
-        )
-
+    expected = slopes(lambda *given: np.concatenate(run(*given)), operands, np.concatenate(given))
     yield case(single("LSTM", *operands, has_bias=True), *run(*operands), [0.0], [0.0])
-    yield case(single("LSTMGrad", *operands, *given, has_bias=True), *map(slope, range(4)))
+    yield case(single("LSTMGrad", *operands, *given, has_bias=True), *expected)
 
 
-GRAPH_CASES = [*_small_ops(), *_batch_norms(), *_optimizers(), *_dropout(), *_resizings(), *_lstms()]
+GRAPH_CASES = [*_small_ops(), *_batch_norms(), *_group_norms(), *_optimizers(), *_dropout(), *_resizings(), *_lstms()]

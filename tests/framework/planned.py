@@ -107,6 +107,22 @@ def a_loop_deeper_than_pythons_stack():
     yield _long_loop(floats([1, 2]), ms.Tensor(1201))
 
 
+@ms.jit
+def _accumulating(total, x):
+    total += x
+    y = x * total
+    y += total
+    y *= 0.5
+    return y
+
+
+def sums_in_place():
+    """From 2.10 on, these write into their left operands."""
+    total = floats([1, 2])
+    for _ in range(2):
+        yield from (_accumulating(total, floats([3, 4])), total * 1)
+
+
 def dropout_draws_the_same_numbers():
     ms.set_seed(7)
     net = nn.SequentialCell(nn.Dropout(p=0.3), nn.Dropout(p=0.5)).set_train()
@@ -140,6 +156,7 @@ ALL = (
     results_that_are_kept_and_changed,
     ops_of_mindspores_between_kernels,
     a_loop_deeper_than_pythons_stack,
+    sums_in_place,
     dropout_draws_the_same_numbers,
     calls_from_two_threads,
     a_deleted_cell_frees_its_parameters,

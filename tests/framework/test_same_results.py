@@ -32,9 +32,7 @@ def test_habits_that_fusion_could_change(project, any_mindspore_python, unfused,
     fused, tally, err = run(project, "--fuse", *options, "--", any_mindspore_python, HABITS)
     assert_the_same(fused, unfused)
     assert unfused[2]["indices_out_of_range"].count("RuntimeError") >= 5 and tally["built"] > 5
-    assert re.findall(r"a graph runs unfused.* whether (.*) is read", err) == ["'r'"] * err.count(
-        "a graph runs unfused"
-    )
+    assert re.findall(r"a graph runs unfused.* whether (.*) is read", err) == ["'r'"]
     assert err.count("a graph runs unfused") == 1 and ("ops are in kernels" in err) == (way == "plan")
     assert ("with MaskedFill, UnsortedSegmentSum left to MindSpore" in err) == (way == "clusters")
 

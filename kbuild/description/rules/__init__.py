@@ -6,6 +6,7 @@ from kbuild.description.rules import (  # noqa: F401
     convolutions,
     dropout,
     elementwise,
+    group_norm,
     indexing,
     layers,
     layout,

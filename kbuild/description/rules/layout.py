@@ -177,6 +177,28 @@ def _pad_with_zeros(call: Call) -> Tensor:
     return call.b.pad(x, head, [whole - extent - before for whole, extent, before in zip(call.shape, x.shape, head)])
 
 
+@rule("PadV3", reads="paddings", fixed={"mode": "constant", "paddings_contiguous": True})
+def _pad_or_crop(call: Call) -> Tensor:
+    """The paddings are pairs, from the last axis back. A negative one crops."""
+    b, (x, _, filler), paddings = call.b, call.tensors(3), call.integers("paddings", 1)
+    if len(paddings) % 2 or len(paddings) > 2 * len(x.shape) or filler.value is None or filler.size != 1:
+        raise UnsupportedOpError("needs a pair of paddings for some axes, and a constant to fill with")
+    paddings += [0] * (2 * len(x.shape) - len(paddings))
+    heads, tails = paddings[-2::-2], paddings[::-2]
+    x = b.slice(x, [range(max(0, -head), n - max(0, -tail)) for head, n, tail in zip(heads, x.shape, tails)])
+    return b.pad(x, [max(0, head) for head in heads], [max(0, tail) for tail in tails], filler.value[0])
+
+
+@rule("Tril", "Triu", reads="diagonal")
+def _triangle(call: Call) -> Tensor:
+    b, x = call.b, call.tensor(0)
+    if len(x.shape) < 2:
+        raise InvalidOpError("needs a matrix")
+    row, column = (b.iota(x.shape[-2:], axis, INT64) for axis in (0, 1))
+    test = "LessEqual" if call.op.name == "Tril" else "GreaterEqual"
+    return b.select(b.apply(test, b.apply("Sub", column, row), call.integer("diagonal", default=0)), x, 0)
+
+
 @rule("UnPadAkg", reads="tail")
 def _unpad(call: Call) -> Tensor:
     x = call.tensor(0)

@@ -119,3 +119,28 @@ def _ftrl(
     linear = linear + (gradient - (root - squares.apply("Sqrt")) / rate * weight)
     weight = (linear.apply("Abs") > l1).choose((linear.apply("Sign") * l1 - linear) / (root / rate + 2 * l2), 0)
     return _on_cpu(call, 7, (0, 1, 2), weight, more_squares, linear)
+
+
+@formula("ApplyAdagrad", "ApplyAdagradV2", reads="update_slots epsilon")
+def _adagrad(call: Call, weight: Term, squares: Term, rate: Term, gradient: Term) -> tuple[Term, ...]:
+    squares = squares + gradient * gradient if call.integer("update_slots", default=True) else squares
+    spread = squares.apply("Sqrt") + call.number("epsilon") if call.has("epsilon") else (squares + 1e-6).apply("Sqrt")
+    return _on_cpu(call, 4, (0, 1), weight - rate * gradient / spread, squares)
+
+
+@formula("ApplyAdadelta")
+def _adadelta(
+    call: Call, weight: Term, squares: Term, moves: Term, rate: Term, decay: Term, epsilon: Term, gradient: Term
+) -> tuple[Term, ...]:
+    squares = decay * squares + (1 - decay) * gradient * gradient
+    move = (moves + epsilon).apply("Sqrt") * gradient / (squares + epsilon).apply("Sqrt")
+    return _on_cpu(call, 7, (0, 1, 2), weight - rate * move, squares, decay * moves + (1 - decay) * move * move)
+
+
+@formula("ApplyAdaMax")
+def _adamax(
+    call: Call, weight: Term, m: Term, v: Term, beta1_power: Term, rate: Term, beta1: Term, beta2: Term, epsilon: Term,
+    gradient: Term,
+) -> tuple[Term, ...]:  # fmt: skip
+    m, v = beta1 * m + (1 - beta1) * gradient, (beta2 * v).apply("Maximum", gradient.apply("Abs"))
+    return _on_cpu(call, 9, (0, 1, 2), weight - rate / (1 - beta1_power) * (m / (v + epsilon)), m, v)

@@ -3,6 +3,7 @@
 import math
 
 from kbuild.description.builder import Builder
+from kbuild.description.errors import UnsupportedOpError
 from kbuild.description.graph import Shape, Tensor
 from kbuild.description.rules.call import Call, rule
 from kbuild.description.rules.fractal import FRACTAL_NZ, from_fractal, to_fractal
@@ -56,3 +57,12 @@ def _matmul_as_numpy(call: Call) -> Tensor:
     if len(right.shape) == 2 or len(left.shape) == 1:  # one long product is quicker than a batch of short ones
         left = b.reshape(left, (math.prod(left.shape[:-1]), left.shape[-1]))
     return b.reshape(b.matmul(left, right), call.shape)
+
+
+@rule("Dense", ignores="has_bias")
+def _dense(call: Call) -> Tensor:
+    b, (x, weights, *bias) = call.b, call.tensors(min(max(len(call.op.inputs), 2), 3))
+    if len(weights.shape) != 2:
+        raise UnsupportedOpError("is defined only for a matrix of weights")
+    product = b.matmul(b.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1])), b.swap_last_axes(weights))
+    return b.reshape(b.apply("Add", product, *bias) if bias else product, call.shape)

@@ -10,6 +10,7 @@ from typing import Any
 
 from . import kbuild_link as link
 from .kbuild_cores import usable_cores
+from .kbuild_outline import PLANS
 
 VERSION = 2
 RUNTIME = "runtime.so"
@@ -48,6 +49,10 @@ def start_session() -> bool:
 def open_refusals() -> None:
     """A file in memory, since the folder may be read-only."""
     os.environ[link.REFUSALS] = f"/proc/{os.getpid()}/fd/{os.memfd_create('kbuild-refusals')}"
+
+
+def has_plans() -> bool:
+    return (Path(link.FROZEN).parents[2] / PLANS).is_dir()
 
 
 def runtime_library() -> bytes:

@@ -141,7 +141,7 @@ def _watch_program(core: Any, compiler: Compiler, options: dict[str, Any], threa
         return
     if threads:
         runtime.use_threads(threads, flushes_subnormals=True)  # as MindSpore's own threads do
-    if threads and options["chooses"]:
+    if threads and options["chooses"] and (not link.is_frozen() or _frozen().has_plans()):
         compiler.take_whole_graphs(runtime)
     if options["profile"]:
         from .kbuild_recorder import Recorder

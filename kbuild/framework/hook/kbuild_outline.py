@@ -31,7 +31,8 @@ def digest_of(model: Any) -> str:
 
 
 def _tensor(message: Any) -> object:
-    return list(message.dims), message.data_type, message.ref_key, hashlib.sha256(message.raw_data).digest()
+    key = "" if message.ref_key.startswith("0x") else message.ref_key  # the first is an address, and no name
+    return list(message.dims), message.data_type, key, hashlib.sha256(message.raw_data).digest()
 
 
 def _attribute(message: Any) -> Any:

@@ -50,6 +50,9 @@ class Plans:
         plan, constants = (
             _stored_plan(self.mindspore, mindir, folder) if link.is_frozen() else _new_plan(mindir, folder, unwanted)
         )
+        if plan.get("is_unordered"):  # the pass would move its ops too
+            print(f"kbuild: warning: a graph runs unfused, because it {plan['refusal']}", file=sys.stderr)
+            return
         if "refusal" in plan:
             raise NoPlanError(plan["refusal"])
         if not plan["kernels"]:
