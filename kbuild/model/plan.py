@@ -63,8 +63,9 @@ def plan_of(model: Any, is_unwanted: Callable[[Op], bool] = lambda op: False) ->
         for op in (op for op in function.ops if op.name):
             speller.decide(op, used)
     main, shared = functions[0], _Shared(model, speller.generators, is_flat=len(functions) == 1)
-    given = [x for value in main.inputs for x in leaves(value)]
-    if not all(isinstance(x, Storage) for x in given):
+    inputs = list(leaves(Pack([*main.inputs, *main.parameters])))
+    given = [x for x in inputs if isinstance(x, Storage)]
+    if len(given) < len(inputs):
         raise ModelError("has an input that is not a tensor")
     if any(function.parameters for function in functions[1:]):
         raise ModelError("has a branch or a loop with parameters of its own")
@@ -73,7 +74,8 @@ def plan_of(model: Any, is_unwanted: Callable[[Op], bool] = lambda op: False) ->
         "version": VERSION,
         "functions": [_FunctionWriter(function, shared, function is main).write() for function in functions],
         "parameters": [x.type.parameter for x in main.parameters],
-        "written": [slot for slot, x in enumerate((*given, *main.parameters)) if x in written],
+        "given": list(map(_type, given)),
+        "written": [slot for slot, x in enumerate(given) if x in written],
         "kept": shared.kept,
         "constants": [[x.type.shape, hashlib.sha256(x.raw).hexdigest()] for x in _constants(functions)],
         "kernels": list(shared.descriptions),

@@ -166,6 +166,9 @@ OPTIMIZERS = [
         SGD([self.p], 0.1, 0.9, weight_decay=0.1) | Momentum([self.p], 0.1, 0.9, loss_scale=8.0) | AdaFactor([self.p])
         Momentum([self.p], 0.1, 0.9, use_nesterov=True) | SGD([self.p], 0.1) | SGD([self.p], 0.1, 0.9, 0.2)
         SGD([self.p], 0.1, 0.9, nesterov=True) | RMSProp([self.p], momentum=0.5, centered=True)
+        FTRL([self.p], 0.5, 0.1, l1=0.5, l2=0.25) | RMSProp([self.p], 0.1, 0.5, 0.5, 0.25)
+        Adadelta([self.p], 0.5, 0.5, 0.25)
+        Adagrad([self.p], 0.0, 0.1) | Adagrad([self.p], 0.5, 0.1, False) | AdaMax([self.p], 0.1, 0.5, 0.25, 0.125)
     """)
 ]
 # Where MindSpore's expanders and simplifications change the formula.

@@ -102,6 +102,7 @@ def arrays(result, cell):
 def eagerly(case):
     """The results for as many input sets as MindSpore can evaluate."""
     signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+    os.environ[_FLAGS] = "--opt_level=0"  # an optimizer's update is a graph even in eager mode
     results = {}
     try:
         (cell,), _ = load([case])
@@ -122,9 +123,13 @@ def as_graph(cases, flags, kinds):
     graph, results = pack(cells), [{} for _ in cases]
     if "dynamic_shape" in flags:
         graph.set_inputs(*map(of_unknown_length, tensors(cases[0], kinds[0])))
+    notes = sys.modules["_kbuild.kbuild_link"]._noted
+    notes.clear()
     for kind in kinds:
         for found, result, cell in zip(results, graph(*tensors(cases[0], kind)), cells):
             found[kind] = arrays(result, cell)
+    if len(cases) > 1 and any(note.startswith("no plan") for note in notes):
+        raise RuntimeError("one case has cost the others their plan")  # so they are tried apart
     return results
 
 

@@ -85,9 +85,8 @@ def _group_norms():
 
 def _optimizers():
     rate, momentum, velocity = number(0.5), number(0.9), 0.9 * Y + DY
-    for nesterov, direction in ((False, velocity), (True, DY + 0.9 * velocity)):
-        step = single("ApplyMomentum", X, Y, rate, DY, momentum, written=(0, 1), use_nesterov=nesterov)
-        yield case(step, *[X - 0.5 * direction] * 2, velocity)
+    step = single("ApplyMomentum", X, Y, rate, DY, momentum, written=(0, 1), use_nesterov=True)  # which is not heeded
+    yield case(step, *[X - 0.5 * velocity] * 2, velocity)
     is_first, decayed = (POSITIVE > 2).astype(np.float32), DY + 0.1 * X
     velocity = np.where(is_first, decayed, 0.9 * Y + 0.75 * decayed)
     attrs = {"weight_decay": 0.1, "dampening": 0.25, "written": (0, 3, 5)}
@@ -112,7 +111,7 @@ def _optimizers():
         single("ApplyAdaMax", X, Y, POSITIVE, *scalars, DY, written=(0, 1, 2)), *[X - 2 * m / (v + 0.1), m, v] * 2
     )
     linear = Y + DY - (squares**0.5 - POSITIVE**0.5) / 0.5 * X
-    weight = -np.sign(linear) * np.maximum(np.abs(linear) - 2, 0) / (squares**0.5 / 0.5 + 0.2)
+    weight = np.where(abs(linear) > 2, 2 - linear, 0) / (squares**0.5 / 0.5 + 0.2)
     step = single("ApplyFtrl", X, POSITIVE, Y, DY, rate, number(2), number(0.1), -0.5, written=(0, 1, 2))
     yield case(step, weight, weight, squares, linear)
 

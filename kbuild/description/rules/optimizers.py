@@ -76,13 +76,11 @@ def _on_cpu(call: Call, count: int, positions: tuple[int, ...], *values: Term) -
     return tuple(stored[: len(call.op.outputs)])
 
 
-@formula("ApplyMomentum", reads="use_nesterov gradient_scale", ignores="use_locking")
+@formula("ApplyMomentum", ignores="use_locking use_nesterov gradient_scale")
 def _momentum(call: Call, weight: Term, velocity: Term, rate: Term, gradient: Term, momentum: Term) -> tuple[Term, ...]:
-    if call.number("gradient_scale", default=1) != 1:
-        raise UnsupportedOpError("is defined only where its 'gradient_scale' is 1")
+    """The CPU's op heeds neither `use_nesterov` nor `gradient_scale`."""
     velocity = velocity * momentum + gradient
-    direction = gradient + velocity * momentum if call.flag("use_nesterov") else velocity
-    return _on_cpu(call, 5, (0, 1), weight - direction * rate, velocity)
+    return _on_cpu(call, 5, (0, 1), weight - velocity * rate, velocity)
 
 
 @formula("SGD", reads="dampening weight_decay nesterov")
@@ -117,14 +115,17 @@ def _ftrl(
     more_squares = squares + gradient * gradient
     root = more_squares.apply("Sqrt")
     linear = linear + (gradient - (root - squares.apply("Sqrt")) / rate * weight)
-    weight = (linear.apply("Abs") > l1).choose((linear.apply("Sign") * l1 - linear) / (root / rate + 2 * l2), 0)
+    # The CPU's op does not give `l1` the sign of `linear`.
+    weight = (linear.apply("Abs") > l1).choose((l1 - linear) / (root / rate + 2 * l2), 0)
     return _on_cpu(call, 7, (0, 1, 2), weight, more_squares, linear)
 
 
 @formula("ApplyAdagrad", "ApplyAdagradV2", reads="update_slots epsilon")
 def _adagrad(call: Call, weight: Term, squares: Term, rate: Term, gradient: Term) -> tuple[Term, ...]:
-    squares = squares + gradient * gradient if call.integer("update_slots", default=True) else squares
-    spread = squares.apply("Sqrt") + call.number("epsilon") if call.has("epsilon") else (squares + 1e-6).apply("Sqrt")
+    is_second = call.op.name.endswith("V2")  # the first heeds no `update_slots`
+    if not is_second or call.integer("update_slots", default=True):
+        squares = squares + gradient * gradient
+    spread = squares.apply("Sqrt") + call.number("epsilon") if is_second else (squares + 1e-8).apply("Sqrt")
     return _on_cpu(call, 4, (0, 1), weight - rate * gradient / spread, squares)
 
 
@@ -142,5 +143,5 @@ def _adamax(
     call: Call, weight: Term, m: Term, v: Term, beta1_power: Term, rate: Term, beta1: Term, beta2: Term, epsilon: Term,
     gradient: Term,
 ) -> tuple[Term, ...]:  # fmt: skip
-    m, v = beta1 * m + (1 - beta1) * gradient, (beta2 * v).apply("Maximum", gradient.apply("Abs"))
+    m, v = beta1 * m + (1 - beta1) * gradient, gradient.apply("Abs").apply("Maximum", beta2 * v)
     return _on_cpu(call, 9, (0, 1, 2), weight - rate / (1 - beta1_power) * (m / (v + epsilon)), m, v)

@@ -9,12 +9,13 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import kbuild_link as link
 from . import kbuild_outline as outline
+from .kbuild_arguments import Arguments, UnfitError
 from .kbuild_captured import Captured
 from .kbuild_interpreter import Interpreter, Scratch
 from .kbuild_mindspore import MindSpore
@@ -28,6 +29,14 @@ _MODULUS = 2**31 - 1  # of Dropout's generator
 
 class NoPlanError(Exception):
     """Its message completes "The graph ..."."""
+
+
+class _PlannedGraph(NamedTuple):
+    interpreter: Interpreter
+    arguments: Arguments
+    captured: Captured
+    scratch_bytes: int
+    frees: list[Callable[[], object]]  # for its remainders
 
 
 class Plans:
@@ -64,9 +73,13 @@ class Plans:
         except Exception as error:
             raise NoPlanError(f"has a plan that does not load: {' '.join(str(error).split())[:200]}") from error
         kept = [self.mindspore.tensor_over(_kept_array(one, constants)) for one in plan["kept"]]
-        interpreter = Interpreter(plan, self.mindspore, kernels, [run for run, _ in remainders], kept)
-        captured = Captured(met, plan["constants"], mindir, export)
-        self._graphs[phase] = _PlannedGraph(plan, interpreter, captured, executor, [free for _, free in remainders])
+        self._graphs[phase] = _PlannedGraph(
+            Interpreter(plan, self.mindspore, kernels, [run for run, _ in remainders], kept),
+            Arguments(plan, self.mindspore, functools.partial(self.mindspore.parameters_of, executor, phase)),
+            Captured(met, plan["constants"], mindir, export),
+            plan["scratch"],
+            [free for _, free in remainders],
+        )
 
     def _compiled(self, remainder: dict[str, Any]) -> tuple[Any, Any]:
         examples = [self.mindspore.tensor_over(np.empty(*kind)) for kind in remainder["inputs"]]
@@ -85,58 +98,15 @@ class Plans:
             cause = "the program changes a tensor that the graph holds as a constant; make that a Parameter"
             print(f"kbuild: warning: a graph runs unfused from now on, because {cause}", file=sys.stderr)
             self.forget(phase)
-        elif (arguments := graph.arguments(mindspore, phase, inputs)) is not None:
-            with self._lock:
-                return graph.interpreter.run(arguments, self._scratch.of_size(graph.plan["scratch"]))
-        return run_unfused()
-
-
-class _PlannedGraph:
-    def __init__(
-        self, plan: dict[str, Any], interpreter: Interpreter, captured: Captured, executor: Any, frees: list[Any]
-    ) -> None:
-        self.plan, self.interpreter, self.captured, self.frees = plan, interpreter, captured, frees
-        self._executor, self._written = executor, set(plan["written"])
-        self._parameters: list[Any] | None = None
-
-    def arguments(self, mindspore: MindSpore, phase: str, inputs: tuple[Any, ...]) -> list[Any] | None:
-        """None if a tensor that is written is a view, or comes twice."""
-        if self._parameters is None:  # graph mode gives them their values after the compile
-            by_name = mindspore.parameters_of(self._executor, phase)
-            self._parameters = [_with_data(by_name[name]) for name in self.plan["parameters"]]
-        tensors: list[Any] = []
-
-        def prepared(tree: Any, value: Any) -> Any:
-            if type(tree) is not int:
-                trees = tree if type(tree) is list else tree["list"]
-                return [prepared(*pair) for pair in zip(trees, value)] if len(trees) == len(value) else _refuse()
-            value = _with_data(value)
-            if value.storage_offset() or not value.is_contiguous():
-                value = _refuse() if tree in self._written else mindspore.tensor_over(value.asnumpy().copy())
-            tensors.append(value)
-            return value
-
-        trees = self.plan["functions"][0]["inputs"]
+            return run_unfused()
         try:
-            arguments = prepared(trees[: len(trees) - len(self._parameters)], inputs)
-        except _UnfitError:
-            return None
-        addresses = list(map(mindspore.address_of, (*tensors, *self._parameters)))
-        if len(set(addresses)) < len(addresses) and any(addresses.count(addresses[n]) > 1 for n in self._written):
-            return None
-        return [*arguments, *self._parameters]
-
-
-class _UnfitError(Exception):
-    pass
-
-
-def _refuse() -> Any:
-    raise _UnfitError
-
-
-def _with_data(tensor: Any) -> Any:
-    return tensor.init_data() if tensor.has_init else tensor
+            arguments = graph.arguments.of_call(inputs)
+        except UnfitError:
+            arguments = None
+        if arguments is None:
+            return run_unfused()
+        with self._lock:
+            return graph.interpreter.run(arguments, self._scratch.of_size(graph.scratch_bytes))
 
 
 def _new_plan(mindir: bytes, folder: str, unwanted: Sequence[str]) -> tuple[dict[str, Any], Callable[[Any], Any]]:
