@@ -83,6 +83,7 @@ class _Reader:
         for number, node in enumerate(node for node in graph.node if node.op_type != "Constant"):
             self._values[node.name] = self._read(node, f"{graph.name}:%{number}")
         self._result = self._value(graph.output[0].name)
+        mindir.input_type(graph.output[0])  # for its refusals: a constant has no type of its own
 
     def function(self, written_in_calls: Container[str]) -> Function:
         """`written_in_calls` has the names of the parameters that any function but the first may write."""

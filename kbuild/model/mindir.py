@@ -88,6 +88,8 @@ def tensor_type(message: Any) -> TensorType:
 def type_of(attribute: Any) -> Type:
     if attribute.type == Kind.TENSORS and len(attribute.tensors) == 1:
         return tensor_type(attribute.tensors[0])
+    if attribute.type in (Kind.CSR_TENSOR, Kind.COO_TENSOR, Kind.ROW_TENSOR):
+        raise ModelError("has a sparse tensor")
     if attribute.type in (Kind.TUPLE, Kind.LIST):
         if attribute.seq_info.is_dyn_len:
             raise ModelError("has a sequence of unknown length")

@@ -185,7 +185,7 @@ class _FunctionWriter:
                 trees = [self._tree(item, is_for_program) for item in items]
                 return {"list": trees} if is_list else trees
             case Literal(constant, _):
-                return _literal_tree(constant)
+                return _literal_tree(constant, is_for_program)
             case Closure() | Choice() | Token() if is_for_program:
                 raise ModelError("returns a function")
             case Token():
@@ -201,10 +201,12 @@ class _FunctionWriter:
         return self._slot(value)
 
 
-def _literal_tree(constant: Any) -> Any:
+def _literal_tree(constant: Any, is_for_program: bool) -> Any:
     if isinstance(constant, Unread):
         raise ModelError("passes on a constant that is not a number")
     if isinstance(constant, tuple | list):
-        trees = list(map(_literal_tree, constant))
+        trees = [_literal_tree(item, is_for_program) for item in constant]
         return {"list": trees} if isinstance(constant, list) else trees
+    if is_for_program and isinstance(constant, float) and float(f"{constant:.6g}") != constant:
+        raise ModelError("returns a Python float")  # 0.1 or 0.10000000149, by MindSpore's release
     return {"value": constant}

@@ -40,6 +40,9 @@ class Kind(enum.IntEnum):
     MEMORY_ORDER = 23
     OUTPUT_ORDER = 24
     NONE = 25
+    CSR_TENSOR = 30
+    COO_TENSOR = 31
+    ROW_TENSOR = 32
     SCALAR = 39
 
 

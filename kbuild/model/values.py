@@ -4,7 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from kbuild.description.dtypes import FLOAT32
 from kbuild.model.mindir import TOKEN, SequenceType, TensorType, Type
+
+_WRITERS_OF_ANY_TYPE = ("Assign", "ScatterUpdate", "ScatterNdUpdate")
 
 
 @dataclass(eq=False)
@@ -94,8 +97,13 @@ class Op:
         """Whether MindSpore can run it in a graph of its own.
 
         Loaded from MindIR, an op in place writes nothing. A recurrent op's workspace has a size that MindSpore sets as
-        it runs. And an op that kbuild made up has the message of the node that it stands for.
+        it runs. An op that kbuild made up has the message of the node that it stands for. And an op that has no kernel
+        for its types runs on copies in others, which MindSpore writes back only into the program's own parameters.
         """
+        if self.writes and self.name not in _WRITERS_OF_ANY_TYPE:
+            floats = (x for x in self.uses() if isinstance(x, Tensor) and x.type.dtype.kind == "f")
+            if any(x.type.dtype != FLOAT32 for x in (*self.writes, *floats)):
+                return False
         is_made_up = not str(self.message.op_type).startswith(f"REF::{self.name}:")
         return not (is_made_up or self.name.startswith(("Inplace", "LSTM", "GRU", "DynamicRNN")))
 

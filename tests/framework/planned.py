@@ -53,6 +53,53 @@ def views_and_one_tensor_twice():
         yield from (_doubled_into(target, x), target * 1)
 
 
+def a_view_of_what_is_written():
+    class Overwriting(Counter):
+        def construct(self, x):
+            ops.assign(self.total, ops.cat((x, x)) * 2 + 1)
+            return x * self.total
+
+    net = Overwriting()
+    yield from (net(floats([3])), net(net.total[1:]))
+
+
+def updates_in_other_types():
+    """MindSpore has no kernel for some, and runs them on copies."""
+    for kind, dtype in ((nn.Momentum, ms.float16), (nn.Momentum, ms.float64), (nn.SGD, ms.float16)):
+        net = nn.Dense(2, 1, "ones", "zeros", dtype=dtype)
+        step = nn.TrainOneStepCell(nn.WithLossCell(net, nn.MSELoss()), kind(net.trainable_params(), 0.125, 0.5))
+        step(floats([[1, 2]]).astype(dtype), floats([[1]]).astype(dtype))
+        yield net.weight
+
+    class Scattering(nn.Cell):
+        def __init__(self, dtype):
+            super().__init__()
+            self.table = ms.Parameter(ms.Tensor([[1], [2], [3]], dtype), "table")
+
+        def construct(self, x, row):
+            ops.scatter_update(self.table, row, x)
+            ops.ScatterNdUpdate()(self.table, row.reshape(1, 1) + 1, x)
+            return row * 2
+
+    for dtype in (ms.float16, ms.float64, ms.int64, ms.int8, ms.uint8):
+        (net := Scattering(dtype))(ms.Tensor([[7]], dtype), ms.Tensor([1], ms.int32))
+        yield net.table
+
+
+@ms.jit
+def _sparse(x):
+    return ms.COOTensor(ms.Tensor([[0, 1], [1, 2]], ms.int32), x * 2 + 1, (3, 4))
+
+
+@ms.jit
+def _with_a_float(x):
+    return x * 2 + 1, 0.1
+
+
+def results_that_are_not_plain_tensors():
+    yield from (_sparse(floats([1, 2])).values, repr(_with_a_float(floats([1]))[1]))
+
+
 _bias = ms.Parameter(floats([1, 2]), "bias")
 
 
@@ -150,6 +197,9 @@ def a_deleted_cell_frees_its_parameters():
 
 
 ALL = (
+    updates_in_other_types,
+    results_that_are_not_plain_tensors,
+    a_view_of_what_is_written,
     parameters_that_move,
     a_constant_that_changes,
     views_and_one_tensor_twice,

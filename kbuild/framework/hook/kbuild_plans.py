@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import functools
 import json
 import os
@@ -99,14 +100,9 @@ class Plans:
             print(f"kbuild: warning: a graph runs unfused from now on, because {cause}", file=sys.stderr)
             self.forget(phase)
             return run_unfused()
-        try:
-            arguments = graph.arguments.of_call(inputs)
-        except UnfitError:
-            arguments = None
-        if arguments is None:
-            return run_unfused()
-        with self._lock:
-            return graph.interpreter.run(arguments, self._scratch.of_size(graph.scratch_bytes))
+        with self._lock, contextlib.suppress(UnfitError):
+            return graph.interpreter.run(graph.arguments.of_call(inputs), self._scratch.of_size(graph.scratch_bytes))
+        return run_unfused()
 
 
 def _new_plan(mindir: bytes, folder: str, unwanted: Sequence[str]) -> tuple[dict[str, Any], Callable[[Any], Any]]:
