@@ -54,7 +54,6 @@ def make(random, batch, length, width, heads, layers, vocabulary):
 
     gradient = ms.value_and_grad(loss_of, None, optimizer.parameters)
 
-    @ms.jit
     def step(tokens, labels):
         value, gradients = gradient(tokens, labels)
         optimizer(ops.clip_by_global_norm(gradients, 1.0))

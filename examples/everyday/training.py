@@ -6,7 +6,6 @@ import mindspore as ms
 def step_of(loss_of, optimizer):
     gradient = ms.value_and_grad(loss_of, None, optimizer.parameters)
 
-    @ms.jit
     def step(*batch):
         loss, gradients = gradient(*batch)
         optimizer(gradients)

@@ -26,7 +26,7 @@ Build = Callable[[Sequence[bytes], str], object]  # descriptions, into this kern
 def answer(request: bytes, globs: Sequence[str], build: Build, tally: Tally) -> bytes:
     """`globs` are the setting `unfused`. The answer is a plan, or `{"refusal": cause}`."""
     heading, _, mindir = request.partition(b"\n")
-    folder, unwanted_ops = (json.loads(heading)[key] for key in ("folder", "unwanted"))
+    folder, unwanted_ops, is_traced = (json.loads(heading)[key] for key in ("folder", "unwanted", "is_traced"))
     plan: dict[str, Any]
 
     def is_asked_for(names: Sequence[str]) -> bool:
@@ -50,6 +50,8 @@ def answer(request: bytes, globs: Sequence[str], build: Build, tally: Tally) -> 
             for name in names:
                 tally.add("left unfused", f"{folder}/{name}")
             return json.dumps({"kernels": []}).encode()
+        if not is_traced:  # eager ops are slower still
+            _refuse_many_remainders(planned)
         plan = _built(planned, folder, build)
         tally.add("ops", json.dumps([planned.fused_ops, [[*key, n] for key, n in planned.refusals.items()]]))
     except ModelError as error:
@@ -64,9 +66,12 @@ def answer(request: bytes, globs: Sequence[str], build: Build, tally: Tally) -> 
     return json.dumps(plan | {"places": places}).encode()
 
 
-def _built(planned: Planned, folder: str, build: Build) -> dict[str, Any]:
+def _refuse_many_remainders(planned: Planned) -> None:
     if len(planned.plan["remainders"]) > _FREE_REMAINDERS + planned.fused_ops // _OPS_PER_REMAINDER:
         raise ModelError(f"has {planned.refusals.most_common(1)[0][0][0]} and other ops of MindSpore's all through it")
+
+
+def _built(planned: Planned, folder: str, build: Build) -> dict[str, Any]:
     with contextlib.suppress(OSError):  # the build will name the cause
         for name, description in planned.descriptions.items():
             os.makedirs(folder, exist_ok=True)

@@ -6,15 +6,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from kbuild.framework.hook.kbuild_link import NO_PLAN
+from kbuild.framework.hook.kbuild_link import NO_PLAN, TRACES
 
 _FUSION_OFF = "graph-kernel fusion was off, and --fuse turns it on"
-_NO_GRAPH = "no graph was compiled: the program ran in eager mode, and fusion needs graph mode or mindspore.jit"
+_NO_GRAPH = "no graph was compiled: the program called no cell, no gradient and no mindspore.jit function"
 _NO_MINDSPORE = "MindSpore was not imported by any Python that kept PYTHONPATH"
 # What the hook can note of a program in which less was fused than its user would expect.
 _CAUSES = {
     "late": "MindSpore's own server built the kernels, because kbuild was attached after it had started",
-    "eager": "much of the time went to ops in eager mode, and only graphs and mindspore.jit functions are fused",
+    "eager": "much of the time went to ops that ran one by one, in eager mode",
     "unknown sizes": "ops on unknown sizes were left out, and the flag --enable_dynamic_shape_fusion takes them in",
 }
 _MOST_NAMED_OPS = 3
@@ -73,6 +73,10 @@ def _shares(events: dict[str, list[Any]]) -> Iterator[str]:
         yield f"{fused:,} of {fused + refusals.total():,} ops are in kernels" + f" ({named}{more})" * bool(named)
     if causes := [note.removeprefix(NO_PLAN) for note in events["note"] if note.startswith(NO_PLAN)]:
         yield f"a graph was left to MindSpore's pass, since it {causes[0]}"
+    if traces := [json.loads(note.removeprefix(TRACES)) for note in events["note"] if note.startswith(TRACES)]:
+        compiled, eager = (sum(trace[position] for trace in traces) for position in (0, 1))
+        why = "".join([f" ({cause})" for trace in traces for cause in trace[2]][:1])
+        yield f"{compiled:,} of {compiled + eager:,} traces of eager code ran compiled{why}"
 
 
 def _causes(events: dict[str, list[Any]]) -> Iterator[str]:

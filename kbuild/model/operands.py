@@ -27,12 +27,15 @@ _SIGNATURES = {
         Mul NotEqual Pow RealDiv ReLU6Grad ReluGrad RemainderTensorTensor ReverseV2 Round RsqrtGrad SigmoidGrad SiLUGrad
         Softmax SoftplusGrad SqrtGrad SquaredDifference Sub TanhGrad Tile Transpose
     """,
-    ". . .": "GatherD PadV3 GeLUGrad LogSoftmaxGrad MaskedFill MaxPoolGrad Select Slice UnsortedSegmentSum",
+    ". . .": """
+        GatherD GeLUGrad InplaceMaskedFillTensor LogSoftmaxGrad MaskedFill MaxPoolGrad PadV3 Select Slice
+        UnsortedSegmentSum
+    """,
     ". . . .": "Addcmul ApplyAdagrad ApplyAdagradV2 BatchMatMul CumSum Gather GatherDGradV2 LSTM MatMul ReduceSum",
     ". . . . .": "ApplyMomentum AvgPool OneHot StridedSliceGrad",
     ". . . . . .": "SGD",
     ". . . . . . .": "ApplyAdadelta AvgPoolGrad",
-    ". . . . . . . .": "ApplyFtrl ApplyRMSProp",
+    ". . . . . . . .": "ApplyFtrl",
     ". . . . . . . . .": "ApplyAdaMax StridedSlice",
     ". . . . . . . . . .": "Adam",
     ". . . . . . . . . _": "AdamWeightDecay",
@@ -86,6 +89,7 @@ RULE_NAMES = {
     "InplaceAddsExt": "AddExt",
     "InplaceDiv": "Div",
     "InplaceDivs": "Div",
+    "InplaceMaskedFillTensor": "MaskedFill",
     "InplaceMul": "Mul",
     "InplaceMuls": "Mul",
     "InplaceSubExt": "SubExt",
@@ -103,9 +107,7 @@ RULE_NAMES = {
 # The positions of the operands that an op writes. Its rule gives their new values as its last results.
 WRITTEN_OPERANDS = {
     **dict.fromkeys(("Assign", "AssignAdd", "AssignSub"), (0,)),
-    **dict.fromkeys(
-        ("Adam", "AdamWeightDecay", "ApplyAdadelta", "ApplyAdaMax", "ApplyFtrl", "ApplyRMSProp"), (0, 1, 2)
-    ),
+    **dict.fromkeys(("Adam", "AdamWeightDecay", "ApplyAdadelta", "ApplyAdaMax", "ApplyFtrl"), (0, 1, 2)),
     **dict.fromkeys(("ApplyAdagrad", "ApplyAdagradV2", "ApplyMomentum"), (0, 1)),
     "SGD": (0, 3, 5),
 }

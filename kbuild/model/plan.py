@@ -99,7 +99,7 @@ def _type(x: Tensor) -> list[Any]:
 class _Shared:
     """What all of a plan's functions refer to."""
 
-    def __init__(self, model: Any, generators: dict[Tensor, int | None], is_flat: bool) -> None:
+    def __init__(self, model: Any, generators: dict[Tensor, list[int]], is_flat: bool) -> None:
         self.model, self._generators, self.is_flat = model, generators, is_flat
         self.descriptions: dict[str, bytes] = {}
         self.remainders: list[dict[str, Any]] = []
@@ -112,7 +112,7 @@ class _Shared:
             if isinstance(value, Constant):
                 self.kept.append({"type": _type(value), "constant": value.path})
             elif isinstance(value, Storage) and value in self._generators:
-                self.kept.append({"type": _type(value), "generator": self._generators[value]})
+                self.kept.append({"type": _type(value), "seeds": self._generators[value]})
             else:
                 return None
             self._numbers[value] = len(self.kept) - 1

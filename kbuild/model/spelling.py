@@ -12,14 +12,12 @@ from kbuild.model.mindir import TensorType, Unread
 from kbuild.model.operands import ONLY_ON_FLOATS, RULE_NAMES, SIGNATURES, WRITTEN_OPERANDS
 from kbuild.model.values import Literal, Op, Pack, Result, Storage, Tensor, Token, Value, leaves
 
-_MODULUS = 2**31 - 1  # of Dropout's generator
-
 
 class Speller:
     def __init__(self, is_unwanted: Callable[[Op], bool]) -> None:
         self._is_unwanted = is_unwanted
         self._refusals: dict[str, str] = {}  # by all that a rule sees of an op, since deep models repeat theirs
-        self.generators: dict[Tensor, int | None] = {}  # the first state of each, or None for a random one
+        self.generators: dict[Tensor, list[int]] = {}  # the seeds of each
 
     def decide(self, op: Op, used: Container[Value]) -> None:
         """Sets its `spelling` or its `refusal`. `used` has all that the function reads or returns."""
@@ -44,8 +42,7 @@ class Speller:
             if op.refusal:
                 op.spelling = None
             elif op.name == "Dropout":
-                seeds = spelling.attributes["Seed0"], spelling.attributes["Seed1"]
-                self.generators[op.spelling.writes[0]] = (_scrambled(*seeds) % _MODULUS or 1) if any(seeds) else None
+                self.generators[op.spelling.writes[0]] = [spelling.attributes[name] for name in ("Seed0", "Seed1")]
 
     def _refusal(self, op: Op) -> str:
         spelling: Spelling = op.spelling
@@ -113,14 +110,3 @@ def _drawing(dropout: Spelling) -> Spelling:
     state = Storage(TensorType((1,), INT64))
     attributes = {name: value for name, value in dropout.attributes.items() if name not in ("Seed0", "Seed1")}
     return Spelling("DropoutWithState", attributes, [*dropout.operands, state], dropout.results, [state])
-
-
-def _scrambled(first: int, second: int) -> int:
-    """MindSpore makes one seed of two by ten rounds of Philox 4x32, under this key."""
-    word, keys = 1 << 32, [0x3EC8F720, 0x02461E29]
-    (b, a), (d, c) = (divmod(seed % word**2, word) for seed in (first, second))
-    for _ in range(10):
-        (high0, low0), (high1, low1) = divmod(0xD2511F53 * a, word), divmod(0xCD9E8D57 * c, word)
-        a, b, c, d = high1 ^ b ^ keys[0], low1, high0 ^ d ^ keys[1], low0
-        keys = [(key + step) % word for key, step in zip(keys, (0x9E3779B9, 0xBB67AE85))]
-    return b * word + a

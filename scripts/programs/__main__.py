@@ -1,6 +1,6 @@
 """Trains generated programs plainly and under `kbuild run --fuse`, and compares all that they compute and raise.
 
-python scripts/programs --python PYTHON_WITH_MINDSPORE [--seeds 0-299] [--keep DIR] [-- OPTION_OF_KBUILD_RUN...]
+python scripts/programs --python PYTHON_WITH_MINDSPORE [--eager] [--seeds 0-299] [--keep DIR] [-- OPTION_OF_KBUILD_RUN...]
 """
 
 import argparse
@@ -79,11 +79,12 @@ def seeds_of(text):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--python", required=True, help="a Python that has MindSpore")
+    parser.add_argument("--eager", action="store_true", help="programs with no graph mode and no jit")
     parser.add_argument("--seeds", type=seeds_of, default="0-31", help="such as 0-299, or 7,12")
     parser.add_argument("--keep", metavar="DIR", help="a new folder to keep the programs and the logs in")
     parser.add_argument("options", nargs="*", help="more options for `kbuild run`")
     arguments = parser.parse_args()
-    programs = list(map(generate, arguments.seeds))
+    programs = [generate(seed, arguments.eager) for seed in arguments.seeds]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(arguments.keep or scratch).absolute()
         folder.mkdir(exist_ok=True)
@@ -93,9 +94,9 @@ def main():
             print(f"{status}: seed {program.seed} ({', '.join(program.traits)}): {detail}")
     counts = Counter(status for status, _ in statuses)
     kernels = sum(int(one) + int(other) for one, other in re.findall(r"^kbuild: (\d+) built, (\d+) cached", log, re.M))
-    print(
-        json.dumps({**counts, "raise alike": raised, "kernels": kernels, "unfused graphs": log.count("runs unfused")})
-    )
+    traces = sum(int(count) for count in re.findall(r"; (\d+) of \d+ traces", log))
+    totals = {"raise alike": raised, "kernels": kernels, "compiled traces": traces}
+    print(json.dumps({**counts, **totals, "unfused graphs": log.count("runs unfused")}))
     return 1 if counts.keys() & _FAULTS or not counts["agrees"] else 0
 
 

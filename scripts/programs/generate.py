@@ -1,6 +1,7 @@
 """Writes a training program from a seed. It is a plain MindSpore script, which knows nothing of kbuild."""
 
 import random
+import re
 import textwrap
 from typing import NamedTuple
 
@@ -167,7 +168,8 @@ def _in_turn(table, seed):
     return list(table.items())[seed % len(table)]
 
 
-def generate(seed):
+def generate(seed, is_eager=False):
+    """An eager one is the same program with no graph mode and no `jit`, and with a few habits of eager scripts."""
     choose = random.Random(seed)
 
     def any_of(table):
@@ -176,6 +178,8 @@ def generate(seed):
     kinds = [_in_turn(parts.LAYERS, seed // 2)[1], *choose.sample(list(parts.LAYERS.values()), choose.randint(0, 2))]
     layers = [*map(any_of, kinds), *(any_of(parts.PLAIN_LAYERS) for _ in range(choose.randint(1, 3)))]
     choose.shuffle(layers)
+    for name in random.Random(seed).sample(list(parts.HABITS), seed % 3 * is_eager):
+        layers.insert(seed % len(layers), (name, parts.HABITS[name]))
     stem, head = any_of(parts.STEMS), ("head", "@head = dense(WIDTH, CLASSES) => out = @head(x)")
     pieces, setup, body = [stem, *layers, head, any_of(parts.LOSSES)], [], []
     for number, (_, text) in enumerate(pieces):
@@ -213,4 +217,6 @@ def generate(seed):
         scheduler=f"scheduler = optim.lr_scheduler.{schedule[1]}" * has_scheduler,
         step=textwrap.indent(textwrap.dedent(step[1]).strip(), " " * 4).replace("CLIP", clip[1]),
     )
+    if is_eager:
+        source = re.sub(r" *(@ms.jit|ms.set_context\(mode=ms.GRAPH_MODE\))\n", "", source)
     return Program(seed, traits, source)

@@ -100,6 +100,21 @@ slope of a softmax: @f = nn.SequentialCell(dense(), Function(softmax), dense(WID
 """),
 }
 
+# Layers that only an eager program can have.
+HABITS = _table("""
+counter: @calls = 0 => @calls += 1; x = x * (1 + 0.1 * @calls)
+noise from NumPy: => x = x + draw(BATCH, WIDTH, scale=0.1)
+layer that is sometimes left out: @f = dense() => x = x + @f(x) if random.random() < 0.7 else x
+state from the last step: @last = draw(BATCH, WIDTH) => x = x + @last * 0.5; @last = ops.stop_gradient(x)
+value read once: @calls = 0 => @calls += 1; x = x + (0.1 * x.asnumpy()[0, 0].item() if @calls == 3 else 0.1)
+hook: @f = dense(); @f.register_forward_hook(lambda cell, given, result: result * 0.5) => x = @f(x)
+sum in place: => y = x * 0.5; y += ops.sin(x); y -= 0.25; x = y
+row set in place: => y = x * 1; y[0] = x[1] * 2; x = y
+loop over rows: => x = ops.stack([row * (n + 1) * 0.3 for n, row in enumerate(x)])
+target with no gradient: @f = dense() => with ms._no_grad(): y = @f(x); x = x - y * 0.5
+mint: @f = dense() => x = ms.mint.nn.functional.linear(ms.mint.sub(x, 0.5), @f.weight, @f.bias)
+""")
+
 # Each sets `loss` from `out`, of shape [BATCH, CLASSES], and the integers `labels`.
 LOSSES = _table("""
 cross entropy: @loss = nn.CrossEntropyLoss() => loss = @loss(out, labels)

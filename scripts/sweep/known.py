@@ -24,7 +24,7 @@ _KNOWN = (
         r"^(?!kbuild|plan).*(sigmoid|silu|softplus|mish|mean)\(.*float64.*ordinary inputs",
         "MindSpore does a step of it in float32",
     ),
-    (r"^plan.*(// [yz] .float64|count_nonzero).*edge inputs", "unfused, only some calls flush subnormal numbers"),
+    (r"^plan.*((//|%) [yz].? .float64|count_nonzero).*edge inputs", "unfused, only some calls flush subnormal numbers"),
     (
         r"^plan: (gradient of .*[pP]ad|ops.pad.*-2).*edge inputs",
         "unfused, a pad that crops is wrong from its second call on",

@@ -92,10 +92,6 @@ def _optimizers():
     attrs = {"weight_decay": 0.1, "dampening": 0.25, "written": (0, 3, 5)}
     yield case(single("SGD", X, DY, rate, Y, momentum, is_first, **attrs), *[X - 0.5 * velocity] * 2, velocity, 0 * X)
     yield case(single("SGD", X, DY, rate, Y, number(0), is_first, **attrs), *[X - 0.5 * decayed] * 2, Y, is_first)
-    squares = 0.8 * POSITIVE + 0.2 * DY**2
-    velocity = 0.9 * Y + 0.5 * DY / np.sqrt(squares + 0.01)
-    step = single("ApplyRMSProp", X, POSITIVE, Y, rate, DY, number(0.8), momentum, number(0.01), written=(0, 1, 2))
-    yield case(step, *[X - velocity] * 2, squares, velocity)
     squares = POSITIVE + DY**2
     for name, attrs, spread in (
         ("ApplyAdagrad", {}, squares**0.5),

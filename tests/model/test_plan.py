@@ -37,7 +37,7 @@ def test_a_training_step_is_one_kernel_that_writes_its_state():
     written = {planned.plan["parameters"][slot - 1] for slot in planned.plan["written"]}
     assert set(planned.plan["parameters"]) - written == {"momentum", "learning_rate"}
     assert len(parse(description).graph.writes) == len(written) + 1  # and Dropout's generator
-    assert [kept["generator"] > 0 for kept in planned.plan["kept"]] == [True]
+    assert [any(kept["seeds"]) for kept in planned.plan["kept"]] == [True]
 
 
 def test_independent_ops_of_mindspores_run_together():

@@ -96,16 +96,6 @@ def _sgd(
     return _on_cpu(call, 6, (0, 3, 5), weight - rate * direction, velocity, is_first)
 
 
-@formula("ApplyRMSProp", ignores="use_locking")
-def _rms_prop(
-    call: Call, weight: Term, squares: Term, velocity: Term, rate: Term, gradient: Term, decay: Term, momentum: Term,
-    epsilon: Term,
-) -> tuple[Term, ...]:  # fmt: skip
-    squares = squares + (gradient * gradient - squares) * (1 - decay)
-    velocity = velocity * momentum + gradient * rate / (squares + epsilon).apply("Sqrt")
-    return _on_cpu(call, 8, (0, 1, 2), weight - velocity, squares, velocity)
-
-
 @formula("ApplyFtrl", ignores="use_locking")
 def _ftrl(
     call: Call, weight: Term, squares: Term, linear: Term, gradient: Term, rate: Term, l1: Term, l2: Term, power: Term

@@ -15,9 +15,12 @@ class UnfitError(Exception):
 
 
 class Arguments:
-    def __init__(self, plan: Mapping[str, Any], mindspore: MindSpore, by_name: Callable[[], Mapping[str, Any]]) -> None:
-        """`by_name` gives the parameters. In graph mode they get their values only after the compile."""
-        self._mindspore, self._by_name, self._names = mindspore, by_name, plan["parameters"]
+    def __init__(self, plan: Mapping[str, Any], mindspore: MindSpore, by_name: Callable[[], Any] | None) -> None:
+        """`by_name` gives the parameters. In graph mode they get their values only after the compile.
+
+        Without it, each call gives them after its inputs.
+        """
+        self._mindspore, self._by_name, self._names = mindspore, by_name, plan["parameters"] if by_name else []
         trees = plan["functions"][0]["inputs"]
         self._trees, self._written = trees[: len(trees) - len(self._names)], set(plan["written"])
         self._types = [(tuple(shape), mindspore.tensor_over(np.empty(1, name)).dtype) for shape, name in plan["given"]]
@@ -29,7 +32,7 @@ class Arguments:
 
     def of_call(self, inputs: tuple[Any, ...]) -> list[Any]:
         """The inputs and then the parameters. Raises `UnfitError`."""
-        if len(self._parameters) != len(self._names):
+        if self._by_name and not self._parameters:
             self._parameters = list(map(_with_data, map(self._by_name().__getitem__, self._names)))
         arguments, unchecked = self._input(self._trees, inputs), self._first_parameter
         place = list(map(self._mindspore.address_of, self._parameters)), [x.nbytes for x in self._parameters]
@@ -39,7 +42,7 @@ class Arguments:
                 if not self._fits(slot, parameter) or _is_view(parameter):
                     raise UnfitError
                 self._note_span(slot, parameter)
-        if self._written and any(map(self._shares_written_memory, range(unchecked))):
+        if self._written and self._any_overlap() and any(map(self._shares_written_memory, range(unchecked))):
             raise UnfitError
         self._checked_at = place
         return [*arguments, *self._parameters]
@@ -52,6 +55,10 @@ class Arguments:
         if not tensor.is_contiguous():
             size = tensor.itemsize * (1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride())))
         self._spans[slot] = start, start + size
+
+    def _any_overlap(self) -> bool:
+        starts, stops = np.sort(self._spans, axis=0).T
+        return bool((starts[1:] < stops[:-1]).any())
 
     def _shares_written_memory(self, slot: int) -> bool:
         (start, stop), spans = self._spans[slot], self._spans

@@ -53,7 +53,7 @@ class Compiler:
         self._handed_back: list[str] = []
         self._takes_whole_clusters = self._fuses_unknown_sizes = False
         self._users_flags: flags.Flags = {}
-        self._plans: Plans | None = None
+        self.plans: Plans | None = None
         self._is_compiled = False  # the graph at hand, once already
         self._compiles = {executor: executor.compile for executor in (core.GraphExecutor_, core.JitExecutor_)}
         self.watchers: list[Watcher] = []  # each stands around every compile of a graph that is to run
@@ -67,9 +67,17 @@ class Compiler:
         from .kbuild_plans import Plans
 
         try:
-            self._plans = Plans(self._core, runtime)
+            self.plans = Plans(self._core, runtime)
         except AttributeError as error:
             link.note(f"{link.NO_PLAN}needs what this MindSpore lacks: {error}")
+
+    def unwanted_ops(self) -> list[str] | None:
+        """The ops that the user leaves out of plans. None if the program or its flags allow no plan."""
+        self.prepare()
+        link.note("fused" if self.is_fusing else "unfused")
+        is_allowed = self._takes_whole_clusters and not flags.asks_for_the_pass(self._users_flags)
+        is_alone = not any(name in os.environ for name in _RANK_VARIABLES)
+        return flags.unwanted_ops(self._users_flags) if is_allowed and is_alone else None
 
     def setting(self, name: str) -> Any:
         """One of MindSpore's settings, without the warnings that `set_context` and `get_context` print."""
@@ -114,8 +122,8 @@ class Compiler:
             for watcher in self.watchers:
                 watching.enter_context(watcher(graph))
             self._is_compiled = False
-            if self._plans:
-                self._plans.forget(graph.phase)
+            if self.plans:
+                self.plans.forget(graph.phase)
             if not self.is_fusing:
                 return self._as_mindspore_would(graph)
             return self._planned(graph) or self._fused_if_possible(graph)
@@ -124,19 +132,19 @@ class Compiler:
         """None if the graph is left to the pass."""
         from .kbuild_plans import NoPlanError
 
-        if not (self._plans and self._takes_whole_clusters) or flags.asks_for_the_pass(self._users_flags):
+        if not (self.plans and self._takes_whole_clusters) or flags.asks_for_the_pass(self._users_flags):
             return None
         obstacles = {
-            "runs inside an eager gradient": self._plans.mindspore.records_gradient(),
+            "runs inside an eager gradient": self.plans.mindspore.records_gradient(),
             "has an input of unknown size": _has_unknown_size(graph.arguments),
             "is in a job of several ranks": any(name in os.environ for name in _RANK_VARIABLES),
         }
         if not (cause := next((cause for cause, holds in obstacles.items() if holds), "")):
-            with variable_set(_FLAGS, "--opt_level=0"), self._plans.mindspore.meeting_tensors() as met:
+            with variable_set(_FLAGS, "--opt_level=0"), self.plans.mindspore.meeting_tensors() as met:
                 compiled = self._once_more(graph)
             try:
-                folder, unwanted = os.path.realpath(self._folder()), flags.unwanted_ops(self._users_flags)
-                self._plans.adopt(graph.executor, graph.phase, folder, unwanted, met.values())
+                unwanted = flags.unwanted_ops(self._users_flags)
+                self.plans.adopt(graph.executor, graph.phase, self.folder(), unwanted, met.values())
             except NoPlanError as error:
                 cause = str(error)
             else:
@@ -245,16 +253,16 @@ class Compiler:
         self._users_text[completed] = text
         return completed
 
-    def _folder(self) -> str:
+    def folder(self) -> str:
         root: str = self.setting("compile_cache_path") or os.environ.get("MS_COMPILER_CACHE_PATH", "")
-        return os.path.join(root, "akg_kernel_meta")
+        return os.path.realpath(os.path.join(root, "akg_kernel_meta"))
 
     def _inspect_folder(self) -> None:
-        folder = self._folder()
+        folder = self.folder()
         if not os.access(next(filter(os.path.exists, (folder, os.path.dirname(folder), "."))), os.W_OK):
             link.note("read-only")
         if os.path.isdir(folder):
-            _inspect(os.path.realpath(folder))
+            _inspect(folder)
 
 
 def _trim_heap() -> None:

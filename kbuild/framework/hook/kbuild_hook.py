@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from .kbuild_compiling import Compiler
+    from .kbuild_tracer import Tracer
 
 from . import kbuild_link as link  # noqa: E402
 
@@ -143,12 +144,27 @@ def _watch_program(core: Any, compiler: Compiler, options: dict[str, Any], threa
         runtime.use_threads(threads, flushes_subnormals=True)  # as MindSpore's own threads do
     if threads and options["chooses"] and (not link.is_frozen() or _frozen().has_plans()):
         compiler.take_whole_graphs(runtime)
+    tracer = _tracer(core, compiler)
     if options["profile"]:
         from .kbuild_recorder import Recorder
 
-        Recorder(options["profile"], core, compiler, runtime, threads or options["cores"])
+        recorder = Recorder(options["profile"], core, compiler, runtime, threads or options["cores"])
+        if tracer:
+            tracer.around_runs = recorder.timed_trace
     if options["check"]:
         from .kbuild_steps import StepChecker
 
         folder, steps = options["check"]
-        StepChecker(folder, steps, core, compiler)
+        checker = StepChecker(folder, steps, core, compiler)
+        if tracer:
+            tracer.checks, tracer.report = steps, checker.report
+
+
+def _tracer(core: Any, compiler: Compiler) -> Tracer | None:
+    from .kbuild_tracer import Tracer
+
+    try:
+        return Tracer(core, compiler, compiler.plans) if compiler.plans else None
+    except (AttributeError, ValueError) as error:
+        print(f"kbuild: eager code will not be traced, since this MindSpore has changed: {error}", file=sys.stderr)
+        return None

@@ -5,22 +5,34 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import re
 import sys
 import tempfile
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from .kbuild_repeats import without_compile_cache
+from .kbuild_repeats import errors_dropped_on_failure, variable_set, without_compile_cache
+
+
+def classes_named(name: str) -> list[Any]:
+    """MindSpore's releases keep them in different modules."""
+    modules = (module for key, module in list(sys.modules.items()) if key.startswith("mindspore.") and module)
+    found = (vars(module).get(name) for module in modules)
+    kinds = dict.fromkeys(x for x in found if isinstance(x, type) and x.__name__ == name)
+    return [x for x in kinds if re.match(r"mindspore\.(common|graph|nn|ops|train)\.", x.__module__)]
 
 
 class MindSpore:
     def __init__(self, core: Any) -> None:
         """Raises `AttributeError` if a name is missing. It must come before anything stands around the executors."""
-        package = sys.modules["mindspore"]
-        self._core, self._package, self._numbers = core, package, itertools.count()
+        package: Any = sys.modules["mindspore"]
+        self._core, self.package, self._numbers = core, package, itertools.count()
         self.tensor_over, self.address_of = package.Tensor.from_numpy, package.Tensor.data_ptr
         eager = core.PyNativeExecutor_.get_instance()
         self.wait, self.records_gradient = eager.sync, eager.requires_grad
+        self.records_history, self._is_in_gradient = eager.enable_grad, eager.grad_flag
+        self._setting = core.MSContext.get_instance().get_param
         graphs = core.GraphExecutor_
         self._compile, self._run, self._forget = graphs.compile, graphs.__call__, graphs.del_net_res
         self._load, self._cell_class = package.load, package.nn.GraphCell
@@ -30,7 +42,7 @@ class MindSpore:
     @contextlib.contextmanager
     def meeting_tensors(self) -> Iterator[dict[int, Any]]:
         """Collects the tensors, parameters apart, that a compile takes in. It asks each whether it is a named tuple."""
-        met, package = {}, self._package
+        met, package = {}, self.package
 
         def note(tensor: Any) -> None:
             if not isinstance(tensor, package.Parameter):
@@ -47,7 +59,8 @@ class MindSpore:
 
     def mindir_of(self, executor: Any, phase: str) -> bytes:
         """Of a compiled graph, as its front end left it, without the parameters' values."""
-        return bytes(executor.get_func_graph_proto(phase, "mind_ir", True))
+        with errors_dropped_on_failure():
+            return bytes(executor.get_func_graph_proto(phase, "mind_ir", True))
 
     def parsed(self, mindir: bytes) -> Any:
         return sys.modules["mindspore.train.mind_ir_pb2"].ModelProto.FromString(mindir)
@@ -66,10 +79,84 @@ class MindSpore:
         phase = f"graph_load_from_mindir.kbuild{next(self._numbers)}"
         executor.generate_arguments_key(cell, tuple(examples), {}, False)
         with without_compile_cache(self._core):
-            self._compile(executor, cell, tuple(examples), {}, phase, self._package.JitConfig().jit_config_dict)
+            self._compile(executor, cell, tuple(examples), {}, phase, self.package.JitConfig().jit_config_dict)
         return lambda inputs: self._run(executor, inputs, phase), functools.partial(
             self._forget, executor, cell, {phase}
         )
+
+    def example(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        """A tensor to compile with. Nothing is stored in it."""
+        return self.package.Tensor(shape=shape, dtype=dtype, init=self.package.common.initializer.Zero())
+
+    def exported(self, source: str, names: dict[str, Any], name: str, examples: Sequence[Any]) -> bytes:
+        """The MindIR of the function of that name in the source, whose globals are `names`."""
+        module, executor = (
+            types.ModuleType(f"kbuild_trace{next(self._numbers)}"),
+            self._core.GraphExecutor_.get_instance(),
+        )
+        phase = f"export.mindir.{module.__name__}"
+        with contextlib.ExitStack() as stack:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            module.__file__, sys.modules[module.__name__] = f"{folder}/{module.__name__}.py", module
+            stack.callback(sys.modules.pop, module.__name__)
+            with open(module.__file__, "w") as file:  # the front end reads it
+                file.write(source)
+            vars(module).update(names)
+            exec(compile(source, module.__file__, "exec"), vars(module))
+            function = vars(module)[name]
+            function.__jit_function__ = True
+            stack.enter_context(errors_dropped_on_failure())
+            stack.enter_context(without_compile_cache(self._core))
+            stack.enter_context(variable_set("MS_OM_PATH", folder))  # where a failed compile leaves its dump
+            executor.generate_arguments_key(function, tuple(examples), {}, False)
+            self._compile(executor, function, tuple(examples), {}, phase, self.package.JitConfig().jit_config_dict)
+            stack.callback(self._forget, executor, function, {phase})
+            return self.mindir_of(executor, phase)
+
+    def is_plainly_eager(self) -> bool:
+        """Whether an op would now run on the CPU as it is called, with no gradient open and no type chosen for it."""
+        names = self._core.ms_ctx_param
+        is_eager = (
+            self._setting(names.mode) == self.package.PYNATIVE_MODE and self._setting(names.device_target) == "CPU"
+        )
+        return is_eager and not self._is_in_gradient() and self._core.amp.get_curr_amp_strategy() is None
+
+    def around_eager_calls(self, around: Callable[..., Any], before_capture: Callable[[], None]) -> None:
+        """`around` gets the cell or the differentiated function, what to call, and its arguments and keywords.
+
+        `before_capture` is called when the program asks MindSpore to capture a function by its bytecode or a trace.
+        """
+        cell_class, (capture,), (tracer,) = (
+            self.package.nn.Cell,
+            *map(classes_named, ("PIJitCaptureContext", "TraceJitContext")),
+        )
+        operations = [*classes_named("GradOperation"), *classes_named("_Grad")]
+        call_cell, tracing = cell_class.__call__, vars(sys.modules[tracer.__module__])
+        self._core.amp.get_curr_amp_strategy  # noqa: B018
+
+        def traced_gradients(make: Callable[..., Any]) -> Callable[..., Any]:
+            def making(operation: Any, fn: Any, *arguments: Any, **keywords: Any) -> Any:
+                gradient = make(operation, fn, *arguments, **keywords)
+                if not operation.pynative_:  # this one may be compiled; in eager mode it only makes one of the others
+                    return gradient
+                return lambda *given, **named: around(fn, gradient, given, named)
+
+            return functools.wraps(make)(making)
+
+        def announced(function: Callable[..., Any]) -> Callable[..., Any]:
+            def announcing(*arguments: Any, **keywords: Any) -> Any:
+                cell_class.__call__ = call_cell
+                before_capture()
+                return function(*arguments, **keywords)
+
+            return announcing
+
+        capture.__init__, tracing["_jit_trace_begin"] = map(announced, (capture.__init__, tracing["_jit_trace_begin"]))
+        cell_class.__call__ = functools.wraps(call_cell)(
+            lambda *given, **named: around(given[0], call_cell, given, named)
+        )
+        for operation in operations:
+            operation.__call__ = traced_gradients(operation.__call__)
 
     def on_forgetting(self, forget: Callable[[str], object]) -> None:
         """`forget` gets the phase of each graph that MindSpore frees."""

@@ -55,6 +55,10 @@ class Recorder:
 
         return timed
 
+    def timed_trace(self, name: str, run: Callable[[], Any]) -> Any:
+        self._names[phase := f"trace.{name}"] = f"the trace of {name}"
+        return self._timed(phase, (), run)
+
     def _timed(self, phase: str, inputs: object, run: Callable[[], Any]) -> Any:
         if len(self._runs) >= MOST_RUNS or os.getpid() != self._owner:
             return run()

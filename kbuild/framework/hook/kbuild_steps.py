@@ -73,6 +73,10 @@ class StepChecker:
             compiler.change_setting("save_graphs", 0)
             compiler.change_setting("save_graphs_path", path)
 
+    def report(self, kind: str, graph: str, step: int, text: str) -> None:
+        with contextlib.suppress(FileNotFoundError), open(f"{self._folder}/{VERDICTS}-{os.getpid()}", "a") as file:
+            print(json.dumps(Verdict(time.monotonic(), kind, graph, step, text)), file=file)
+
     def _run(self, phase: str, inputs: tuple[Any, ...], run: Callable[[], Any]) -> Any:
         from . import kbuild_states as states
 
@@ -82,8 +86,7 @@ class StepChecker:
         step = next(steps)
 
         def report(kind: str, text: str = "") -> None:
-            with contextlib.suppress(FileNotFoundError), open(f"{self._folder}/{VERDICTS}-{os.getpid()}", "a") as file:
-                print(json.dumps(Verdict(time.monotonic(), kind, twin.graph.name, step, text)), file=file)
+            self.report(kind, twin.graph.name, step, text)
 
         looks_for_nan = not self._has_seen_nan and not states.first_nan(states.state_of(twin.parameters, inputs))
         result = twin.judge(inputs, run, report) if step <= self._steps else run()

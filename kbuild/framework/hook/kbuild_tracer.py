@@ -1,0 +1,382 @@
+"""Runs an eager program's repeated steps by plans. The program's own Python still runs, once, on every step.
+
+While a cell or a gradient is being called, its ops go on a tape. The tape ends where that call does, or where
+something needs a value. A tape that has been seen twice is compiled, and from then on its ops do not run one by one.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import json
+import os
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from . import kbuild_link as link
+from .kbuild_arguments import UnfitError
+from .kbuild_callees import RECORDED, Callee, Role
+from .kbuild_compiling import Compiler
+from .kbuild_intercepts import Intercepts
+from .kbuild_patience import Budget, Site, Trace
+from .kbuild_plans import NoPlanError, Plans
+from .kbuild_runs import around_graph_runs
+from .kbuild_tape import Step, Tape, UnrecordableError
+from .kbuild_tensors import Tensors
+from .kbuild_traces import CompiledTrace
+
+_FEWEST_OPS, _MOST_CALLS, _MOST_STEPS, _MOST_DOUBTS = 3, 10_000, 30_000, 3
+_SECONDS_PER_COMPILE, _SECONDS_PER_OP, _SECONDS_PER_DIFFERENTIATED_OP = 0.3, 0.005, 0.02
+_HOOK = os.path.dirname(os.path.abspath(__file__))
+
+
+class Tracer:
+    def __init__(self, core: Any, compiler: Compiler, plans: Plans) -> None:
+        """Raises `AttributeError` if this MindSpore lacks a name that is needed."""
+        self._core, self._compiler, self._plans, self._mindspore = core, compiler, plans, plans.mindspore
+        self._tensors = Tensors(self._mindspore.package, core, self._mindspore.wait, self._demand)
+        self.tape: Tape | None = None
+        self.checks = 0  # how many runs of each compiled trace are compared with eager ones, for `report`
+        self.report: Callable[[str, str, int, str], None] | None = None  # a verdict's kind, graph, step and text
+        self.around_runs: Callable[[str, Callable[[], Any]], Any] = lambda name, run: run()
+        self._intercepts: Intercepts | None = None
+        self._is_off, self._inside, self._owner = False, threading.Lock(), 0
+        self._tape_lock, self._busy = threading.RLock(), set[int]()  # the threads that are inside one of its calls
+        self._roots = {records_history: Step(records_history) for records_history in (False, True)}
+        self._sites: dict[Any, Site] = {}
+        self._site, self._budget, self._steps, self._started = Site(""), Budget(), 0, 0.0
+        self._open: list[int] = []  # the functions on the tape whose gradients are still to come
+        self._is_hit = False
+        self.counts, self._causes = Counter[str](), Counter[str]()
+        self._mindspore.around_eager_calls(self._trace, self._turn_off)
+        compiler.watchers.append(lambda graph: self._standing_aside())
+        around_graph_runs(core, self._around_graph)
+        os.register_at_fork(before=self._end_own_tape, after_in_child=lambda: setattr(self, "_is_off", True))
+        atexit.register(self._note_totals, os.getpid())
+
+    def _trace(self, source: Any, function: Any, arguments: Any, keywords: Any) -> Any:
+        """Stands around the call of a cell or of a gradient. `source` is the cell, or what is differentiated."""
+        if self._is_off or not self._inside.acquire(blocking=False):
+            return function(*arguments, **keywords)
+        try:
+            key, started = getattr(source, "__code__", type(source)), time.perf_counter()
+            site = self._site = self._sites.get(key) or self._sites.setdefault(key, Site(_name_of(source)))
+            self._is_hit, is_traced = False, site.is_due() and self._begin()
+            try:
+                result = function(*arguments, **keywords)
+            except BaseException:
+                self._end(may_compile=False)
+                raise
+            self._end()
+            if is_traced:
+                site.note(self._is_hit)
+            else:
+                self._budget.note_eager(time.perf_counter() - started)
+            return result
+        finally:
+            self._inside.release()
+
+    def _begin(self) -> bool:
+        """Starts a tape, unless MindSpore is in a state that a tape would not show."""
+        mindspore = self._mindspore
+        if self._is_off or isinstance(threading.current_thread(), threading._DummyThread):  # one of MindSpore's own
+            return False
+        if not mindspore.is_plainly_eager() or not (self._intercepts or self._install()):
+            return False
+        if self._intercepts and self._intercepts.mixed_precisions:
+            return False
+        mindspore.wait()
+        self._owner, self._open, self._started = threading.get_ident(), [], time.perf_counter()
+        self.tape = Tape(self._roots[mindspore.records_history()], self._tensors)
+        return True
+
+    def _install(self) -> bool:
+        """It waits for the first eager call, so that a program in graph mode has nothing replaced."""
+        try:
+            if self._compiler.unwanted_ops() is not None:
+                self._intercepts = Intercepts(self._mindspore.package, self._core, self)
+                self._intercepts.install()
+        except (AttributeError, KeyError) as error:
+            self._causes[f"this MindSpore lacks {error}"] += 1
+        self._is_off = not self._intercepts
+        return not self._is_off
+
+    def _turn_off(self) -> None:
+        """MindSpore's own captures of eager code would take the tracer for part of the program."""
+        self._end_own_tape()
+        self._is_off = True
+        if self._intercepts:
+            self._intercepts.remove()
+
+    @contextlib.contextmanager
+    def _standing_aside(self) -> Iterator[None]:
+        has_lock = self._inside.acquire(blocking=False)
+        try:
+            with self._intercepts.removed() if self._intercepts and not self.tape else contextlib.nullcontext():
+                yield
+        finally:
+            if has_lock:
+                self._inside.release()
+
+    def _around_graph(self, phase: str, inputs: Any, run: Callable[[], Any]) -> Any:
+        if not self._inside.acquire(blocking=False):
+            return run()
+        try:
+            return run()
+        finally:
+            self._inside.release()
+
+    def _end_own_tape(self) -> None:
+        if self.tape and self._owner == threading.get_ident():
+            self._end(may_compile=False)
+
+    def _demand(self, deferred: Any) -> Any:
+        """A tensor that has its value: itself, unless another thread's tape has it."""
+        if self.tape and self._owner != threading.get_ident():
+            return self._for_other_thread([deferred])[0]
+        self._end(cause="a tensor's field is used")
+        if self._tensors.is_deferred(deferred):
+            raise RuntimeError("this tensor has no value, since an op before it has failed")
+        return deferred
+
+    def _for_other_thread(self, given: Any) -> Any:
+        """With a stand-in for each deferred tensor. The tape's own calls must run on the thread that made them."""
+        tensors = self._tensors
+        if threading.get_ident() in self._busy or not any(map(tensors.is_deferred, tensors.among(given))):
+            return given
+        with self._handling():
+            if not (self.tape and self.tape.is_waiting):
+                return given
+            values = self.tape.previews(list(filter(tensors.is_deferred, tensors.among(given))))
+            return tensors.mapped(lambda x: values.get(id(x), x), given)
+
+    @contextlib.contextmanager
+    def _handling(self) -> Iterator[None]:
+        with self._tape_lock:
+            self._busy.add(thread := threading.get_ident())
+            try:
+                yield
+            finally:
+                self._busy.discard(thread)
+
+    def call(self, callee: Callee, function: Any, receiver: Any, operands: Any, keywords: dict[str, Any]) -> Any:
+        """Takes each call that would reach MindSpore's C++."""
+        tape, thread = self.tape, threading.get_ident()
+        if not tape or thread in self._busy:
+            return _called(function, receiver, operands, keywords)
+        if thread != self._owner:
+            if callee.role is not Role.READ and callee.role is not Role.ALONE and self._open:
+                tape.note_other_threads_use(self._tensors.among((operands, keywords)))
+            return _called(function, receiver, *self._for_other_thread((operands, keywords)))
+        with self._tape_lock:  # as in `_handling`, which would double the cost of a call
+            self._busy.add(thread)
+            try:
+                if not (cause := self._obstacle(tape, callee, operands)):
+                    result = tape.record(callee, function, receiver, operands, keywords)
+                    if callee.role is Role.GRADIENT:
+                        self._follow_gradient(callee.name, operands)
+                    return result
+                if not self._must_end(tape, callee.role, (operands, keywords)):
+                    return _called(function, receiver, operands, keywords)
+            except UnrecordableError as error:
+                cause = f"{callee.name} {error}"
+            finally:
+                self._busy.discard(thread)
+        goes_on = not self._open
+        self._end(cause)
+        result = _called(function, receiver, operands, keywords)
+        if goes_on:
+            self._begin()
+        return result
+
+    def _obstacle(self, tape: Tape, callee: Callee, operands: Any) -> str:
+        """Why this call cannot go on the tape."""
+        role = callee.role
+        if role is Role.PURE or role is Role.DROPOUT or role is Role.SETTING:
+            return "" if len(tape.entries) < _MOST_CALLS else f"it has more than {_MOST_CALLS:,} ops"
+        if role is Role.GRADIENT:
+            assert self._intercepts
+            earlier = self._intercepts.undifferentiated.intersection(map(id, operands[:2])).difference(self._open)
+            return "a gradient's function ran before it" if earlier and callee.name in ("check_run", "grad") else ""
+        if role is Role.IN_PLACE:
+            return "" if tape.is_result(operands[0]) else f"{callee.name} writes into a tensor from outside"
+        if role is Role.UPDATE:
+            targets = operands[3:5] if callee.name == "BatchNorm" else operands[:1]
+            is_known = targets and all(map(self._tensors.is_parameter, targets))
+            return "" if is_known else f"{callee.name} writes into a tensor"
+        return f"{callee.name} needs a value" if role is not Role.UNKNOWN else f"{callee.name} is called"
+
+    def _must_end(self, tape: Tape, role: Role, given: Any) -> bool:
+        """Whether a call that is not recorded has anything to do with those that are."""
+        if role not in (Role.READ, Role.ALONE):
+            return True
+        tensors = self._tensors
+        for x in tensors.among(given):
+            if tape.is_result(x):
+                return True
+            is_weight = self._open and tensors.is_parameter(x) and x.requires_grad
+            if role is Role.ALONE and (is_weight or tape.slot_of(x) is not None):
+                return True
+            written = (tensors.memory_of(tape.inputs[slot]) for slot in tape.updated)
+            if tape.updated and x.init is None and tensors.memory_of(x) in written:
+                return True
+        return False
+
+    def _follow_gradient(self, name: str, operands: Any) -> None:
+        if name == "new_graph":
+            self._open.append(id(operands[0]))
+        elif name == "grad" and id(operands[1]) in self._open:
+            self._open.remove(id(operands[1]))
+
+    def _end(self, cause: str = "", may_compile: bool = True) -> None:
+        """Gives every tensor on the tape its value. `cause` is why it ends before the traced call does."""
+        if not (tape := self.tape):
+            return
+        trace = tape.path[-1].trace = tape.path[-1].trace or Trace()
+        with self._handling():
+            try:
+                if tape.is_waiting and tape.entries and self._ran_compiled(tape, trace):
+                    return
+                if tape.is_waiting:
+                    tape.catch_up()
+            finally:
+                self.tape = None
+        ops = sum(entry.step.key[0].role in RECORDED for entry in tape.entries)
+        if may_compile and ops >= _FEWEST_OPS:
+            self._mindspore.wait()
+            seconds = time.perf_counter() - self._started
+            trace.sightings, trace.eager_seconds = trace.sightings + 1, seconds
+            trace.seconds += seconds * self._site.weight
+            self._budget.note_eager(seconds)
+            if tape.flaw:
+                trace.refusal = f"a trace of {self._site.name} {tape.flaw}"
+            elif self._open and cause:
+                trace.refusal = trace.refusal or f"{self._site.name} was cut at {self._users_line()}, where {cause}"
+            if not trace.refusal:
+                self._consider(tape, trace, ops)
+            self.counts["eager"] += self._site.weight
+            print(
+                "DBG",
+                self._site.name,
+                ops,
+                cause,
+                self._users_line(),
+                trace.refusal,
+                trace.doubts,
+                getattr(trace, "d", 0),
+                bool(trace.compiled),
+                file=sys.stderr,
+            ) if trace.sightings == 2 and os.getenv("DBG") else 0
+            if trace.refusal:
+                self._causes[trace.refusal] += 1
+        self._keep_bounded(tape)
+
+    def _ran_compiled(self, tape: Tape, trace: Trace) -> bool:
+        if not trace.compiled or trace.checks < self.checks:
+            return False
+        live = tape.live_results()
+        if not trace.compiled.outputs.issuperset(live):
+            return False
+        self._mindspore.wait()
+        try:
+            self.around_runs(self._site.name, functools.partial(trace.compiled.run, tape, live))
+        except (UnfitError, RuntimeError):  # the eager ops then raise what they would without kbuild
+            return False
+        self._budget.note_saved(trace.eager_seconds - (time.perf_counter() - self._started))
+        self.counts["compiled"] += 1
+        self._is_hit, trace.sightings = True, trace.sightings + 1
+        if self.report:
+            self._look_for_nan(tape, trace, live)
+        return True
+
+    def _consider(self, tape: Tape, trace: Trace, ops: int) -> None:
+        """The tape's calls have just run. Compiles them if that is due, and compares the two."""
+        assert self._intercepts
+        if self._intercepts.mixed_precisions or not self._mindspore.is_plainly_eager():
+            return
+        live, compiled = tape.live_results(), trace.compiled
+        try:
+            if not (compiled and compiled.outputs.issuperset(live)):
+                if not (live or tape.updated) or not self._is_worth_it(tape, trace, ops):
+                    return
+                trace.seconds, trace.checks = 0.0, 0
+                compiled = self._compiled(tape, {*live, *(compiled.outputs if compiled else ())})
+            elif trace.checks >= max(1, self.checks) and tape.path[-1].is_hot:
+                return
+            difference = compiled.difference(tape, live)
+        except NoPlanError as error:
+            trace.refusal = f"a trace of {self._site.name} {error}"
+            return
+        except (UnfitError, RuntimeError):
+            return
+        if self.report and (tape.path[-1].is_hot or not difference):
+            text = difference and f"does not end where the eager one does: {difference}"
+            self.report("differs" if difference else "agrees", self._site.name, trace.sightings, text)
+            self._look_for_nan(tape, trace, live)
+        trace.d = difference  # DBG
+        trace.compiled, trace.doubts = compiled, trace.doubts + bool(difference)
+        if not difference:
+            trace.checks, self._is_hit = trace.checks + 1, True
+            for step in tape.path:
+                step.is_hot = True
+        elif tape.path[-1].is_hot or trace.doubts >= _MOST_DOUBTS:
+            trace.compiled, trace.refusal = None, f"a trace of {self._site.name} differs as a graph: {difference}"
+
+    def _is_worth_it(self, tape: Tape, trace: Trace, ops: int) -> bool:
+        names = tuple(entry.step.key[0].name for entry in tape.entries)
+        family = hash((names, tuple(kind for kind in tape.kinds if kind.is_parameter)))
+        estimate = _SECONDS_PER_COMPILE + ops * (_SECONDS_PER_DIFFERENTIATED_OP if "grad" in names else _SECONDS_PER_OP)
+        return self._budget.allows(trace, self._site, family, estimate)
+
+    def _compiled(self, tape: Tape, outputs: set[int]) -> CompiledTrace:
+        if (unwanted := self._compiler.unwanted_ops()) is None:
+            raise NoPlanError("is not fused under the program's flags")
+        started = time.monotonic()
+        try:
+            with self._standing_aside():
+                return CompiledTrace(tape, outputs, self._plans, self._tensors, self._compiler.folder(), unwanted)
+        finally:
+            self._compiler.seconds += time.monotonic() - started
+
+    def _look_for_nan(self, tape: Tape, trace: Trace, live: dict[int, Any]) -> None:
+        def has_nan(tensors: Any) -> bool:
+            return any((array != array).any() for array in map(self._tensors.array_of, tensors))
+
+        if self.report and not self.counts["NaN"] and has_nan(live.values()) and not has_nan(tape.inputs.values()):
+            self.counts["NaN"] += 1
+            self.report("NaN", self._site.name, trace.sightings, "leaves the first NaN, in a result")
+
+    def _keep_bounded(self, tape: Tape) -> None:
+        """Forgets all that leads to no compiled trace, when there is too much of it."""
+        self._steps += tape.new_steps
+        if self._steps > _MOST_STEPS:
+            self._steps, kept = 0, list(self._roots.values())
+            for step in kept:
+                step.children = {key: child for key, child in step.children.items() if child.is_hot}
+                kept += step.children.values()
+            self._causes = Counter(dict(self._causes.most_common(3)))
+
+    def _users_line(self) -> str:
+        frame: Any = sys._getframe()
+        own = _HOOK, os.path.dirname(self._mindspore.package.__file__)
+        while frame.f_back and frame.f_code.co_filename.startswith(own):
+            frame = frame.f_back
+        return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+    def _note_totals(self, process: int) -> None:
+        if os.getpid() == process and (self.counts or self._causes):
+            causes = [cause for cause, _ in self._causes.most_common(1)]
+            link.note(link.TRACES + json.dumps([self.counts["compiled"], self.counts["eager"], causes]))
+
+
+def _called(function: Any, receiver: Any, operands: Any, keywords: dict[str, Any]) -> Any:
+    return function(*operands, **keywords) if receiver is None else function(receiver, *operands, **keywords)
+
+
+def _name_of(source: Any) -> str:
+    return str(getattr(source, "__qualname__", type(source).__name__))
