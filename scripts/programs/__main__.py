@@ -1,6 +1,6 @@
 """Trains generated programs plainly and under `kbuild run --fuse`, and compares all that they compute and raise.
 
-python scripts/programs --python PYTHON_WITH_MINDSPORE [--eager] [--seeds 0-299] [--keep DIR] [-- OPTION_OF_KBUILD_RUN...]
+python scripts/programs --python PYTHON_WITH_MINDSPORE [--eager] [--seeds 0-299] [--keep DIR] [-- OPTION_OF_RUN...]
 """
 
 import argparse

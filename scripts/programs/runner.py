@@ -13,6 +13,7 @@ for path in (Path(word) for word in sys.argv[1:] if word.endswith(".py")):
     spec = importlib.util.spec_from_file_location(path.stem, path)
     module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    sys.modules["mindspore"].common.api._pynative_executor.clear_res()  # a gradient that failed is still open
     print("program", path.stem, file=sys.stderr, flush=True)
     try:
         steps = list(module.train())

@@ -234,13 +234,29 @@ class CounterInAParameter(Habit):
         return x + self.total - before
 
 
+class ValuesReadInTheGradient(Habit):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(4, 0.01).set_train()
+
+    def middle(self, x):
+        y = self.norm(ops.sin(x)) * 1
+        self.log.append(y.asnumpy().tolist())
+        z = y * 2
+        y += ms.grad(lambda x: ops.sin(x) * x)(x)
+        self.log += [float(y.sum()), z.tolist(), self.norm.moving_mean.asnumpy().tolist()]
+        return y * 2 if x.abs().sum() > 0 else ops.cos(x)
+
+
 COMPILED = Habit.__subclasses__()
 
 
 # These need only be right.
-class BranchOnValues(Habit):
+class WriteThroughAnArray(Habit):
     def middle(self, x):
-        return x * 2 if x[0, 0] > 0 else ops.cos(x)
+        y = x * 2
+        y.asnumpy()[0] *= 1 + (self.step == 3)
+        return y + x
 
 
 class ShapeFromValues(Habit):

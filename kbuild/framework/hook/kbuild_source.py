@@ -9,8 +9,9 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from .kbuild_callees import SYMBOLS, Role
+from .kbuild_keys import NUMBER, VALUES, constant_of, slots_in
 from .kbuild_plans import NoPlanError
-from .kbuild_tape import NUMBER, VALUES, Entry, Tape, operands_of, slots_in
+from .kbuild_tape import Entry, Tape
 from .kbuild_tensors import Kind
 
 FUNCTION = "traced"
@@ -51,15 +52,10 @@ def source_of(tape: Tape, outputs: Collection[int], package: Any, records_histor
     return writer.finish()
 
 
-def _results_of(tape: Tape, number: int) -> list[int]:
-    stop = tape.entries[number + 1].first_slot if number + 1 < len(tape.entries) else len(tape.kinds)
-    return [slot for slot in range(tape.entries[number].first_slot, stop) if slot not in tape.inputs]
-
-
 def _refuse_shared_memory(tape: Tape, outputs: Collection[int]) -> None:
     """A graph's values do not share memory, so no write may show in another tensor: neither now, nor later."""
     owners: dict[int, int] = {}
-    last_reads = {slot: number for number, entry in enumerate(tape.entries) for slot in operands_of(entry)}
+    last_reads = {slot: number for number, entry in enumerate(tape.entries) for slot in entry.step.operands}
     last_reads |= dict.fromkeys(outputs, len(tape.entries))
     for number, entry in enumerate(tape.entries):
         for slot in tape.written_by(entry):
@@ -90,7 +86,7 @@ class _Writer:
         self._sizes: list[str] = []  # it returns them after the outputs
         self._reads: list[str] = []  # of the line at hand
         self._dropouts = 0
-        self._last_reads = {f"v{x}": n for n, entry in enumerate(tape.entries) for x in operands_of(entry)}
+        self._last_reads = {f"v{x}": n for n, entry in enumerate(tape.entries) for x in entry.step.operands}
         self._last_reads |= {f"v{x}": len(tape.entries) for x in outputs}
         self._used = self._used_entries()
 
@@ -102,15 +98,15 @@ class _Writer:
             if (
                 callee.name == "end_graph"
                 or callee.role is Role.UPDATE
-                or slots.intersection(_results_of(self._tape, number))
+                or slots.intersection(self._tape.results_of(entry))
             ):
                 used.add(number)
-                slots.update(operands_of(entry))
+                slots.update(entry.step.operands)
         return used
 
     def add(self, number: int, entry: Entry) -> None:
         callee, keys, _ = entry.step.key
-        results, block = _results_of(self._tape, number), self._blocks[-1]
+        results, block = list(self._tape.results_of(entry)), self._blocks[-1]
         if callee.name == "set_enable_grad":
             self._records_history = entry.receiver[0]
         elif callee.name == "set_mixed_precision_type":
@@ -195,7 +191,7 @@ class _Writer:
             return f"({items})" if key[0] is tuple else f"[{items}]"
         if key[0] is slice:
             raise NoPlanError("passes a slice to an op")
-        value = self._tape.constant(key)
+        value = constant_of(key, self._tape.tensors)
         if key[0] is VALUES:
             return self._global(value, repr(key))
         value = value.item() if hasattr(value, "item") else value

@@ -1,22 +1,21 @@
 """Records the calls of an eager program. On a path that leads to a compiled trace, the calls wait and may never run.
 
-Every tensor on a tape has a numbered slot. A call's key has a number for each tensor, and `(type, contents)` for
-anything else. The keys of all tapes form a tree, whose steps remember what each call gave.
+Every tensor on a tape has a numbered slot. The keys of all tapes' calls form a tree, whose steps remember what each
+call gave.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .kbuild_callees import RECORDED, Callee, Role
+from .kbuild_callees import Callee, Role
+from .kbuild_keys import DTYPE, NUMBER, OBJECT, PLAIN, VALUES, slots_in
 from .kbuild_tensors import Kind, Tensors
 
-NUMBER, OBJECT, VALUES, DTYPE = "number", "object", "values", "dtype"  # in a key, in place of a type
-_PLAIN = frozenset((int, bool, str, type(None), type(...)))
 _MOST_SIZES = 16
 
 
@@ -27,10 +26,12 @@ class UnrecordableError(Exception):
 class Step:
     """A call or a new input, after all the steps that lead to it."""
 
-    __slots__ = ("aliases", "children", "is_hot", "key", "outline", "trace")
+    __slots__ = ("aliases", "children", "is_hot", "key", "operands", "outline", "results", "trace")
 
     def __init__(self, key: Any) -> None:
         self.key, self.is_hot = key, False  # whether a compiled trace goes through it
+        self.operands: list[int] = []
+        self.results = 0  # how many new slots it fills
         self.children: dict[Any, Step] = {}
         self.outline: Any = None  # of the result: a `Kind` for each new tensor, and otherwise as in a key
         self.aliases: list[tuple[int, int]] = []  # a result's slot, and that of an operand whose memory it shares
@@ -44,23 +45,19 @@ class Entry(NamedTuple):
     number: Any  # what `NUMBER` stands for
     first_slot: int  # of its results
 
-
-def slots_in(tree: Any) -> Iterator[int]:
-    """Of a key's operands, or of an outline."""
-    if type(tree) is int:
-        yield tree
-    elif type(tree) is tuple and tree[0] in (tuple, list, slice, dict):
-        for item in tree[1]:
-            yield from slots_in(item)
+    def call(self, operands: Any, keywords: dict[str, Any]) -> Any:
+        return called(self.function, self.receiver, operands, keywords)
 
 
-def operands_of(entry: Entry) -> list[int]:
-    return list(slots_in((tuple, entry.step.key[1])))
+def called(function: Any, receiver: Any, operands: Any, keywords: dict[str, Any]) -> Any:
+    return function(*operands, **keywords) if receiver is None else function(receiver, *operands, **keywords)
 
 
 class Tape:
-    def __init__(self, root: Step, tensors: Tensors) -> None:
-        self._tensors, self.path, self.is_waiting = tensors, [root], root.is_hot
+    def __init__(self, root: Step, tensors: Tensors, catch_up: Callable[[Tape], None]) -> None:
+        self.tensors, self._catch_up, self.path, self.is_waiting = tensors, catch_up, [root], root.is_hot
+        self.previews: dict[int, Any] = {}  # the values that were worked out ahead, by slot
+        self._lent: list[tuple[Any, bytes]] = []  # arrays over its tensors' memory, with what they held
         self.entries: list[Entry] = []
         self.kinds: list[Kind] = []  # by slot
         self.inputs: dict[int, Any] = {}
@@ -75,17 +72,31 @@ class Tape:
         slot = self._slots.get(id(tensor))
         return slot if slot is not None and self._references[slot]() is tensor else None
 
+    def tensor_at(self, slot: int) -> Any:
+        """None if the program has dropped it."""
+        return self._references[slot]()
+
+    def results_of(self, entry: Entry) -> range:
+        return range(entry.first_slot, entry.first_slot + entry.step.results)
+
+    def lend(self, array: Any) -> None:
+        self._lent.append((array, array.tobytes()))
+
+    def has_changed_arrays(self) -> bool:
+        """Whether the program has written into a tensor behind the tape's back."""
+        return any(array.tobytes() != before for array, before in self._lent)
+
     def is_result(self, tensor: Any) -> bool:
         slot = self.slot_of(tensor)
         return slot is not None and slot not in self.inputs
 
     def note_other_threads_use(self, tensors: Iterable[Any]) -> None:
-        if any(self.slot_of(x) is not None or self._tensors.is_parameter(x) for x in tensors):
+        if any(self.slot_of(x) is not None or self.tensors.is_parameter(x) for x in tensors):
             self.flaw = "shares its tensors with another thread's ops"
 
     def written_by(self, entry: Entry) -> list[int]:
         """The slots that it may write."""
-        callee, operands = entry.step.key[0], operands_of(entry)
+        callee, operands = entry.step.key[0], entry.step.operands
         if callee.role is not Role.UPDATE:
             return operands[: callee.role is Role.IN_PLACE]
         return operands[3:5] if callee.name == "BatchNorm" else [x for x in operands if self.kinds[x].is_parameter]
@@ -111,17 +122,21 @@ class Tape:
         if self.is_waiting and callee.name == "__getitem__" and (keys[1],) == _just_past(self.kinds[keys[0]]):
             raise IndexError(f"index {given[1]} is out of bounds for dimension 0 with size {given[1]}")
         step = self._step((callee, tuple(keys), tuple(keywords)))
+        if is_new := step.outline is None:
+            step.operands = list(slots_in((tuple, keys)))
         entry = Entry(step, function, receiver, number, len(self.kinds))
         if callee.role is Role.UPDATE:
             self.updated.update({slot: None for slot in self.written_by(entry) if slot not in self.updated})
         if self.is_waiting:
             result = self._deferred(step.outline)
         else:
-            result = self._run(entry, operands, keywords)
+            result = self.run(entry, operands, keywords)
             self._take(entry, given, result)
         if callee.role is Role.IN_PLACE and entry.first_slot == len(self.kinds):
             self._references[keys[0]] = _nothing  # the same tensor now stands for a new value
             self._add(given[0], self.kinds[keys[0]])
+        if is_new:
+            step.results = len(self.kinds) - entry.first_slot
         self.path.append(step)
         self.entries.append(entry)
         return result
@@ -129,7 +144,7 @@ class Tape:
     def _is_number(self, value: Any, other_key: Any) -> bool:
         """Whether it can be an input of the graph, so that a new value needs no new compile."""
         is_number = type(value) in (int, float) or isinstance(value, np.floating)
-        return is_number and type(other_key) is int and self.kinds[other_key].dtype == self._tensors.float32
+        return is_number and type(other_key) is int and self.kinds[other_key].dtype == self.tensors.float32
 
     def _step(self, key: Any) -> Step:
         children = self.path[-1].children
@@ -137,14 +152,14 @@ class Tape:
             step = children[key] = Step(key)
             self.new_steps += 1
         if self.is_waiting and not step.is_hot:
-            self.catch_up()
+            self._catch_up(self)
         return step
 
     def _key(self, x: Any) -> Any:
         kind = type(x)
-        if kind in _PLAIN:
+        if kind in PLAIN:
             return kind, x
-        if isinstance(x, self._tensors.base):
+        if isinstance(x, self.tensors.base):
             slot = self._slots.get(id(x))
             return slot if slot is not None and self._references[slot]() is x else self._new_input(x)
         if kind is tuple or kind is list:
@@ -153,22 +168,22 @@ class Tape:
             return kind, repr(x)  # which tells the two zeros apart, and finds a NaN equal
         if kind is slice:
             return kind, (self._key(x.start), self._key(x.stop), self._key(x.step))
-        if isinstance(x, self._tensors.dtype_class):
+        if isinstance(x, self.tensors.dtype_class):
             return DTYPE, x
         if isinstance(x, (np.integer, np.floating)):
             return kind, x.tobytes()
         raise UnrecordableError(f"is given a {kind.__name__}")
 
     def _size_key(self, x: Any) -> Any:
-        is_given = isinstance(x, self._tensors.base) and not self.is_result(x) and not self._tensors.is_parameter(x)
+        is_given = isinstance(x, self.tensors.base) and not self.is_result(x) and not self.tensors.is_parameter(x)
         if is_given and x.size <= _MOST_SIZES and self.slot_of(x) not in self.updated:
-            array = self._tensors.array_of(x)
+            array = self.tensors.array_of(x)
             return VALUES, (array.tobytes(), array.dtype.name, array.shape)
         return self._key(x)
 
     def _loose_key(self, x: Any) -> Any:
         """A gradient only looks for tensors in its arguments, and asks whether it has seen the rest before."""
-        if isinstance(x, self._tensors.base):
+        if isinstance(x, self.tensors.base):
             return self._key(x)
         if isinstance(x, (tuple, list)):
             return list if isinstance(x, list) else tuple, tuple(map(self._loose_key, x))
@@ -181,7 +196,7 @@ class Tape:
         return OBJECT, self._ordinals[identity]
 
     def _new_input(self, tensor: Any) -> int:
-        if not (kind := self._tensors.kind_of_input(tensor)):
+        if not (kind := self.tensors.kind_of_input(tensor)):
             raise UnrecordableError("is given a tensor that has a hook, a class of its own or no value yet")
         self.path.append(self._step(kind))
         self.inputs[len(self.kinds)] = tensor
@@ -195,22 +210,20 @@ class Tape:
 
     def _deferred(self, outline: Any) -> Any:
         if type(outline) is Kind:
-            self._add(tensor := self._tensors.deferred(outline), outline)
+            self._add(tensor := self.tensors.deferred(outline), outline)
             return tensor
         if type(outline) is int:
             if (tensor := self._references[outline]()) is None:  # the program has dropped it, and now gets it back
-                tensor = self._tensors.deferred(self.kinds[outline])
+                tensor = self.tensors.deferred(self.kinds[outline])
                 self._references[outline], self._slots[id(tensor)] = weakref.ref(tensor), outline
             return tensor
         return outline[0](map(self._deferred, outline[1])) if outline[0] in (tuple, list) else outline[1]
 
-    def _run(self, entry: Entry, operands: Any, keywords: dict[str, Any]) -> Any:
+    def run(self, entry: Entry, operands: Any, keywords: dict[str, Any]) -> Any:
         for slot in self.written_by(entry) if entry.step.key[0].role is Role.UPDATE else ():
             if self.updated[slot] is None:
-                self.updated[slot] = self._tensors.array_of(self.inputs[slot]).copy()
-        if entry.receiver is None:
-            return entry.function(*operands, **keywords)
-        return entry.function(entry.receiver, *operands, **keywords)
+                self.updated[slot] = self.tensors.array_of(self.inputs[slot]).copy()
+        return entry.call(operands, keywords)
 
     def _take(self, entry: Entry, given: Any, result: Any) -> None:
         """Gives slots to a real result."""
@@ -219,26 +232,26 @@ class Tape:
             if not self._follows(step.outline, result):
                 self.flaw = f"has {step.key[0].name}, which gives something else than tensors, or than before"
             return
-        self._tensors.wait()  # to ask for the shape of a failed op's result would hang
+        self.tensors.wait()  # to ask for the shape of a failed op's result would hang
         callee = step.key[0]
-        is_told_by_key = callee.reads_only_kinds or not (operands_of(entry) or entry.number is not None)
+        is_told_by_key = callee.reads_only_kinds or not (entry.step.operands or entry.number is not None)
         step.outline = self._outline(result, is_told_by_key or callee.role in (Role.GRADIENT, Role.IN_PLACE))
         if callee.role is not Role.GRADIENT:
-            memory_of = self._tensors.memory_of
-            owners = [(memory_of(x), self.slot_of(x)) for x in self._tensors.among(given)]
+            memory_of = self.tensors.memory_of
+            owners = [(memory_of(x), self.slot_of(x)) for x in self.tensors.among(given)]
             for slot in range(entry.first_slot, len(self.kinds)):
                 memory = memory_of(self._references[slot]())
                 step.aliases += [(slot, other) for known, other in owners if known == memory and other is not None]
 
     def _outline(self, x: Any, may_be_plain: bool) -> Any:
-        if isinstance(x, self._tensors.base):
+        if isinstance(x, self.tensors.base):
             if (slot := self.slot_of(x)) is not None:
                 return slot
             self._add(x, kind := Kind(x.shape, x.dtype))
             return kind
         if type(x) in (tuple, list):
             return type(x), tuple(self._outline(item, may_be_plain) for item in x)
-        if may_be_plain and (x is None or isinstance(x, (int, float, str, self._tensors.dtype_class))):
+        if may_be_plain and (x is None or isinstance(x, (int, float, str, self.tensors.dtype_class))):
             return type(x), x
         self.flaw = "has an op that gives something else than tensors"
         return object, None
@@ -248,80 +261,11 @@ class Tape:
         if type(outline) is int:
             return self.slot_of(x) == outline
         if type(outline) is Kind:
-            is_new = isinstance(x, self._tensors.base) and self.slot_of(x) is None
+            is_new = isinstance(x, self.tensors.base) and self.slot_of(x) is None
             return is_new and self._add(x, outline) >= 0
         if outline[0] in (tuple, list):
             return type(x) is outline[0] and len(x) == len(outline[1]) and all(map(self._follows, outline[1], x))
         return type(x) is outline[0] and bool(x == outline[1])
-
-    def catch_up(self) -> None:
-        """Runs the calls that have waited. Their deferred results become real ones, with their gradients' history."""
-
-        def resolved(slot: int, tensor: Any) -> Any:
-            deferred = self._references[slot]()
-            return tensor if deferred is None else self._tensors.resolve(deferred, tensor)
-
-        self.is_waiting = False
-        self._replay(self.entries, dict(self.inputs), resolved)
-
-    def previews(self, deferred: list[Any]) -> dict[int, Any]:
-        """The values that they will have, by their `id`. It changes nothing, and starts no gradient that stays open."""
-        wanted, found, closed, starts = {self.slot_of(x): x for x in deferred}, {}, set[int](), list[int]()
-        for number, entry in enumerate(self.entries):
-            if entry.step.key[0].name == "set_grad_flag":
-                starts.append(number)
-            elif entry.step.key[0].name == "grad" and starts:
-                closed.update(range(starts.pop(), number + 1))
-        entries = [x for number, x in enumerate(self.entries) if x.step.key[0].role in RECORDED or number in closed]
-
-        def noted(slot: int, tensor: Any) -> Any:
-            if slot in wanted:
-                found[id(wanted[slot])] = tensor
-            return tensor
-
-        self._replay(entries, self.inputs | {x: self._tensors.copy_of(self.inputs[x]) for x in self.updated}, noted)
-        return found
-
-    def _replay(self, entries: list[Entry], values: dict[int, Any], take: Callable[[int, Any], Any]) -> None:
-        """`take` gets each result and its slot, and gives the tensor that later calls are to use."""
-        last_uses = {slot: entry for entry in entries for slot in operands_of(entry)}
-        for entry in entries:
-            callee, keys, names = entry.step.key
-            given = [self._value(key, values, entry) for key in keys]
-            count = len(given) - len(names)
-            result = self._run(entry, given[:count], dict(zip(names, given[count:])))
-            results = list(_new_results(entry.step.outline, result)) or given[: callee.role is Role.IN_PLACE]
-            for slot, tensor in enumerate(results, entry.first_slot):
-                values[slot] = take(slot, tensor)
-            for slot in (*operands_of(entry), *range(entry.first_slot, entry.first_slot + len(results))):
-                if last_uses.get(slot, entry) is entry:
-                    values.pop(slot, None)
-
-    def _value(self, key: Any, values: dict[int, Any], entry: Entry) -> Any:
-        if type(key) is int:
-            return values[key]
-        kind, contents = key
-        if kind in (tuple, list, dict, slice):
-            items = [self._value(item, values, entry) for item in contents]
-            return slice(*items) if kind is slice else kind(items)
-        return entry.number if kind is NUMBER else self.objects[contents] if kind is OBJECT else self.constant(key)
-
-    def constant(self, key: Any) -> Any:
-        """What a key stands for, if it holds no slot."""
-        kind, contents = key
-        if kind is VALUES:
-            return self._tensors.over(np.frombuffer(*contents[:2]).reshape(contents[2]).copy())
-        if kind is DTYPE or kind in _PLAIN:
-            return contents
-        return float(contents) if kind is float else np.frombuffer(contents, kind)[0]
-
-
-def _new_results(outline: Any, result: Any) -> Iterator[Any]:
-    if type(outline) is Kind:
-        yield result
-    elif type(outline) is tuple and outline[0] in (tuple, list):
-        for part, item in zip(outline[1], result):
-            yield from _new_results(part, item)
 
 
 def _just_past(kind: Kind) -> tuple[Any, ...]:

@@ -25,8 +25,9 @@ from .kbuild_compiling import Compiler
 from .kbuild_intercepts import Intercepts
 from .kbuild_patience import Budget, Site, Trace
 from .kbuild_plans import NoPlanError, Plans
+from .kbuild_replay import catch_up, preview
 from .kbuild_runs import around_graph_runs
-from .kbuild_tape import Step, Tape, UnrecordableError
+from .kbuild_tape import Step, Tape, UnrecordableError, called
 from .kbuild_tensors import Tensors
 from .kbuild_traces import CompiledTrace
 
@@ -92,7 +93,7 @@ class Tracer:
             return False
         mindspore.wait()
         self._owner, self._open, self._started = threading.get_ident(), [], time.perf_counter()
-        self.tape = Tape(self._roots[mindspore.records_history()], self._tensors)
+        self.tape = Tape(self._roots[mindspore.records_history()], self._tensors, catch_up)
         return True
 
     def _install(self) -> bool:
@@ -150,10 +151,7 @@ class Tracer:
         if threading.get_ident() in self._busy or not any(map(tensors.is_deferred, tensors.among(given))):
             return given
         with self._handling():
-            if not (self.tape and self.tape.is_waiting):
-                return given
-            values = self.tape.previews(list(filter(tensors.is_deferred, tensors.among(given))))
-            return tensors.mapped(lambda x: values.get(id(x), x), given)
+            return tensors.mapped(functools.partial(preview, self.tape), given) if self.tape else given
 
     @contextlib.contextmanager
     def _handling(self) -> Iterator[None]:
@@ -168,11 +166,11 @@ class Tracer:
         """Takes each call that would reach MindSpore's C++."""
         tape, thread = self.tape, threading.get_ident()
         if not tape or thread in self._busy:
-            return _called(function, receiver, operands, keywords)
+            return called(function, receiver, operands, keywords)
         if thread != self._owner:
             if callee.role is not Role.READ and callee.role is not Role.ALONE and self._open:
                 tape.note_other_threads_use(self._tensors.among((operands, keywords)))
-            return _called(function, receiver, *self._for_other_thread((operands, keywords)))
+            return called(function, receiver, *self._for_other_thread((operands, keywords)))
         with self._tape_lock:  # as in `_handling`, which would double the cost of a call
             self._busy.add(thread)
             try:
@@ -181,15 +179,20 @@ class Tracer:
                     if callee.role is Role.GRADIENT:
                         self._follow_gradient(callee.name, operands)
                     return result
+                if self._open and self._can_preview(tape, callee, operands):
+                    result = function(preview(tape, operands[0]), *operands[1:], **keywords)
+                    if callee.name == "asnumpy":
+                        tape.lend(result)
+                    return result
                 if not self._must_end(tape, callee.role, (operands, keywords)):
-                    return _called(function, receiver, operands, keywords)
+                    return called(function, receiver, operands, keywords)
             except UnrecordableError as error:
                 cause = f"{callee.name} {error}"
             finally:
                 self._busy.discard(thread)
         goes_on = not self._open
         self._end(cause)
-        result = _called(function, receiver, operands, keywords)
+        result = called(function, receiver, operands, keywords)
         if goes_on:
             self._begin()
         return result
@@ -210,6 +213,12 @@ class Tracer:
             is_known = targets and all(map(self._tensors.is_parameter, targets))
             return "" if is_known else f"{callee.name} writes into a tensor"
         return f"{callee.name} needs a value" if role is not Role.UNKNOWN else f"{callee.name} is called"
+
+    def _can_preview(self, tape: Tape, callee: Callee, operands: Any) -> bool:
+        """Inside a gradient, a value is worked out on the side: to end the tape would leave the whole step eager."""
+        if not (callee.role is Role.READ or callee.name == "asnumpy") or tape.slot_of(operands[0]) is None:
+            return False
+        return not any(entry.step.key[0].name == "set_mixed_precision_type" for entry in tape.entries)
 
     def _must_end(self, tape: Tape, role: Role, given: Any) -> bool:
         """Whether a call that is not recorded has anything to do with those that are."""
@@ -238,12 +247,14 @@ class Tracer:
         if not (tape := self.tape):
             return
         trace = tape.path[-1].trace = tape.path[-1].trace or Trace()
+        if tape.has_changed_arrays():
+            tape.flaw = "has a tensor that the program changes through `asnumpy`"
         with self._handling():
             try:
-                if tape.is_waiting and tape.entries and self._ran_compiled(tape, trace):
+                if tape.is_waiting and tape.entries and not tape.flaw and self._ran_compiled(tape, trace):
                     return
                 if tape.is_waiting:
-                    tape.catch_up()
+                    catch_up(tape)
             finally:
                 self.tape = None
         ops = sum(entry.step.key[0].role in RECORDED for entry in tape.entries)
@@ -372,10 +383,6 @@ class Tracer:
         if os.getpid() == process and (self.counts or self._causes):
             causes = [cause for cause, _ in self._causes.most_common(1)]
             link.note(link.TRACES + json.dumps([self.counts["compiled"], self.counts["eager"], causes]))
-
-
-def _called(function: Any, receiver: Any, operands: Any, keywords: dict[str, Any]) -> Any:
-    return function(*operands, **keywords) if receiver is None else function(receiver, *operands, **keywords)
 
 
 def _name_of(source: Any) -> str:
