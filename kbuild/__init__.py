@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from kbuild.engine.report import Candidate, KernelResult, Report
     from kbuild.errors import KbuildError, SettingsError
     from kbuild.framework.attachment import attach
-    from kbuild.runtime.calling import load
+    from kbuild.runtime.libraries import load
 
 __all__ = [
     "Backend",
@@ -27,11 +27,11 @@ __all__ = [
 ]
 _MODULES = (
     "kbuild.errors",
+    "kbuild.runtime.libraries",
     "kbuild.engine.report",
     "kbuild.api",
     "kbuild.backends.base",
     "kbuild.framework.attachment",
-    "kbuild.runtime.calling",
 )
 
 if not TYPE_CHECKING:

@@ -74,7 +74,7 @@ class NativeBackend:
 
     def host(self) -> tuple[str, Target]:
         """What `build_for` needs, on another machine, to give this one's kernels under this one's identity."""
-        return self._cpu_part(), self._own_target
+        return self._cpu_part(), self.own_target
 
     def build_for(self, host: tuple[str, Target]) -> None:
         self._asker = host
@@ -83,7 +83,7 @@ class NativeBackend:
         """Why this host cannot run what it builds; empty if it can."""
         if self._cpu == "host":
             return ""
-        wanted, host = self._own_target, target.host()
+        wanted, host = self.own_target, target.host()
         if wanted.arch != host.arch:
             return f"cpu = {self._cpu!r} is {wanted.arch}, and this host is {host.arch}"
         missing = ", ".join(sorted(set(wanted.features) - set(host.features)))
@@ -93,7 +93,7 @@ class NativeBackend:
         from kbuild.compiler import pipeline  # noqa: F401
         from kbuild.compiler.cpu import entry_points
 
-        entry_points.entry_points(self._own_target)
+        entry_points.entry_points(self.own_target)
 
     def refusal(self, job: Job) -> str | None:
         if job.description.graph is None:
@@ -102,7 +102,7 @@ class NativeBackend:
             return self._gpu_refusal(job)
         if (arch := self._arch(job)) not in target.BASELINES:
             return f"target_info.arch: {arch[:40]!r} is not one of {', '.join(target.BASELINES)}"
-        if arch == self._own_target.arch == "x86_64" and "sse4.1" not in self._own_target.features:
+        if arch == self.own_target.arch == "x86_64" and "sse4.1" not in self.own_target.features:
             return "this CPU lacks SSE4.1, and the least that kbuild builds for is x86-64-v2"
         return None
 
@@ -118,7 +118,8 @@ class NativeBackend:
             return Product(files_of(job.description, self._gpu_source(job), self._gpu_for(job), job.dump))
         if job.description.dynamic:
             return Product(compile_for_any_sizes(job.description, self._target_for(job), self._pin_for(name), job.dump))
-        return Product(compile_graph(name, graph, self._target_for(job), self._pin_for(name), job.dump))
+        model = job.description.document.get("model")
+        return Product(compile_graph(name, graph, self._target_for(job), self._pin_for(name), job.dump, model))
 
     def stages(self, job: Job) -> "list[StageSummary]":
         """Of the CPU kernel that `compile` would give; with unknown sizes, of its usual calls."""
@@ -164,7 +165,7 @@ class NativeBackend:
 
     def _target_for(self, job: Job) -> Target:
         arch = self._arch(job)
-        chosen = self._own_target if arch == self._own_target.arch else target.BASELINES[arch]
+        chosen = self.own_target if arch == self.own_target.arch else target.BASELINES[arch]
         return chosen._replace(fast_math=self._fast_math)
 
     def _pin_for(self, name: str) -> str | None:
@@ -174,13 +175,13 @@ class NativeBackend:
         return _digest(target.host_fingerprint().encode()) if self._cpu == "host" else self._cpu
 
     @functools.cached_property
-    def _own_target(self) -> Target:
+    def own_target(self) -> Target:
         if self._asker:
             return self._asker[1]
         return target.host() if self._cpu == "host" else target.NAMED[self._cpu]
 
     def _arch(self, job: Job) -> str:
-        own = target.HOST_ARCH if self._cpu == "host" and not self._asker else self._own_target.arch
+        own = target.HOST_ARCH if self._cpu == "host" and not self._asker else self.own_target.arch
         # MindSpore writes its own host's architecture, so an Arm CPU is named in order to build for another.
         is_chosen = job.retarget or (self._cpu != "host" and own == "aarch64")
         named = "" if is_chosen else job.description.target_info.get("arch", "").lower()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from kbuild.backends.base import Job
 from kbuild.description import Description, DescriptionError, parse
-from kbuild.engine import sources
+from kbuild.engine import models, sources
 from kbuild.engine.engine import Engine
 from kbuild.engine.report import Candidate
 from kbuild.engine.request import Request, Text
@@ -31,7 +31,9 @@ class Explanation(NamedTuple):
 def explain(path: str, output: str | None, settings: Settings, dims: Mapping[str, int] | None) -> Explanation:
     """A kernel that is not up to date is built in a temporary folder, to learn of its candidates."""
     try:
-        text = Text(sources.contents(path), path)
+        text = Text(
+            sources.contents(models.description_of(path, settings, dims) if models.is_model(path) else path), path
+        )
         description = parse(text.data)
     except DescriptionError as error:
         raise KbuildError(f"{path}: {error}") from None

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable
+from typing import Any
 
 from kbuild.compiler import KERNEL_FORMAT
 from kbuild.compiler.cpu import elf, sized_entry
@@ -25,9 +26,9 @@ Dump = Callable[[str, bytes], None]
 
 
 def compile_graph(
-    name: str, graph: Graph, target: Target, schedule: str | None = None, dump: Dump | None = None
+    name: str, graph: Graph, target: Target, schedule: str | None = None, dump: Dump | None = None, model: Any = None
 ) -> dict[str, bytes]:
-    """The `.o`, `.so` and `.json`. `schedule` is used for every stage that it fits."""
+    """The `.o`, `.so` and `.json`. `schedule` is used for every stage that it fits. `model` goes into the last."""
     levels = stages_of(graph, target).levels
     code = Code(target)
     program, ir = write_program(code, levels, schedule), code.text()
@@ -38,7 +39,7 @@ def compile_graph(
     # MindSpore's loader would act on a key named "workspace".
     workspace = {"shared": program.shared_bytes, "perThread": program.private_bytes}
     facts = {"blockDim": program.block_dim, "schedules": program.schedules, "stages": labels}
-    return _files(name, graph, image, target, **facts, workspaceBytes=workspace)
+    return _files(name, graph, image, target, model, **facts, workspaceBytes=workspace)
 
 
 def stages_of(graph: Graph, target: Target) -> Staging:
@@ -63,7 +64,8 @@ def compile_for_any_sizes(
     if dump:
         _dump(dump, dumped, ir, target)
     used = cases[0].program.schedules
-    return _files(name, graph, sized_entry.sized_image(name, ir, target), target, blockDim=1, schedules=used)
+    image, model = sized_entry.sized_image(name, ir, target), description.document.get("model")
+    return _files(name, graph, image, target, model, blockDim=1, schedules=used)
 
 
 def _dump(dump: Dump, programs: list[tuple[Graph, list[list[Stage]]]], ir: str, target: Target) -> None:
@@ -74,7 +76,10 @@ def _dump(dump: Dump, programs: list[tuple[Graph, list[list[Stage]]]], ir: str, 
     dump("4-kernel.s", codegen.assembly(ir, target).encode())
 
 
-def _files(name: str, graph: Graph, image: elf.Image, target: Target, **facts: object) -> dict[str, bytes]:
+def _files(name: str, graph: Graph, image: elf.Image, target: Target, model: Any, **facts: object) -> dict[str, bytes]:
+    if isinstance(model, dict):  # the mark tells a C header that the library is its own
+        facts["model"] = model
+        image = image._replace(exports={**image.exports, str(model.get("mark")): next(iter(image.exports.values()))})
     relocatable, shared = elf.object_file(image), elf.shared_library(image)
     metadata = {
         "kernelName": f"{name}_kernel",  # the framework cuts this ending off to find the library

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from kbuild.description import sizes
 from kbuild.description.dtypes import BOOL, COMPLEX_OF, FLOAT32, INT64, PART_OF, DType, Number, convert, promote
@@ -14,7 +14,16 @@ from kbuild.description.sizes import Condition, UnknownSizeError, is_known
 MAX_TENSOR_BYTES = 1 << 48  # all that a process can address
 
 Operand = Tensor | Number
-Pick = range | None  # the positions to keep along an axis; None keeps all of them
+
+
+class Span(NamedTuple):
+    """Positions next to one another, where their start or their number is unknown."""
+
+    start: int
+    length: int
+
+
+Pick = range | Span | None  # the positions to keep along an axis; None keeps all of them
 
 
 def _aligned(left: Shape, right: Shape) -> list[tuple[int, int]]:
@@ -55,6 +64,7 @@ class Builder:
         self.producers: dict[int, Op] = {}  # by the id of the result
         self.origin = 0
         self.conditions: dict[Condition, None] = {}
+        self.limits: list[tuple[int, int]] = []  # the conditions that one size be at most another
         self._ids = itertools.count(first_id)
 
     def can_equal(self, left: int, right: int, broadcasts: bool = False) -> bool:
@@ -64,6 +74,13 @@ class Builder:
         if not is_known(left, right):
             self.conditions[Condition(left, right, broadcasts)] = None
         return not is_known(left, right)
+
+    def can_fit(self, size: int, room: int) -> bool:
+        """Whether it is at most that. Where this depends on the call, it becomes a condition."""
+        if sizes.surely_at_least(room, size) or sizes.surely_at_least(size, room + 1):
+            return sizes.surely_at_least(room, size)
+        self.limits.append((size, room))
+        return self.can_equal(sizes.smaller(size, room), size)
 
     def can_match(self, left: Shape, right: Shape) -> bool:
         return left == right or (len(left) == len(right) and all(map(self.can_equal, left, right)))
@@ -196,13 +213,17 @@ class Builder:
     def slice(self, x: Tensor, picks: Sequence[Pick]) -> Tensor:
         if len(picks) != len(x.shape):
             raise InvalidOpError(f"{len(picks)} axes are sliced, but {list(x.shape)} has {len(x.shape)}")
-        for pick, extent in zip(picks, x.shape):
-            if pick and not (0 <= pick[0] < extent and 0 <= pick[-1] < extent):
-                raise InvalidOpError(f"positions {pick[0]} to {pick[-1]} are outside an axis of {extent}")
-        begin = tuple(pick[0] if pick else 0 for pick in picks)
-        steps = tuple(pick.step if pick and len(pick) > 1 else 1 for pick in picks)
-        shape = tuple(extent if pick is None else len(pick) for pick, extent in zip(picks, x.shape))
+        begin, steps, shape = zip(*map(self._picked, picks, x.shape))
         return self.add("Slice", (x,), shape, x.dtype, begin=begin, steps=steps)
+
+    def _picked(self, pick: Pick, extent: int) -> tuple[int, int, int]:
+        """The start, the step and the count."""
+        if isinstance(pick, Span):
+            return pick.start, 1, pick.length
+        if pick and not (0 <= pick[0] < extent and 0 <= pick[-1] < extent):
+            raise InvalidOpError(f"positions {pick[0]} to {pick[-1]} are outside an axis of {extent}")
+        step = pick.step if pick and len(pick) > 1 else 1
+        return pick[0] if pick else 0, step, extent if pick is None else len(pick)
 
     def take(self, x: Tensor, axis: int, pick: range) -> Tensor:
         return self.slice(x, [pick if position == axis else None for position in range(len(x.shape))])

@@ -4,14 +4,18 @@ These readers accept just what `schema.json` accepts. They raise a bare `Malform
 schema, which costs more than the rest of parsing, runs only to explain a fault.
 """
 
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from kbuild.description.dtypes import DTYPES, DType
 from kbuild.description.errors import DescriptionError, MalformedError
 from kbuild.description.graph import Shape
+from kbuild.description.named_sizes import Names, with_values
+from kbuild.description.sizes import Size
 
 MAX_RANK = 32
-_NUMBERS = (int, float, bool)
+_NUMBERS = (int, float, bool, Size)
+_NO_NAMES: Names = MappingProxyType({})
 
 
 class WrittenTensor(NamedTuple):
@@ -39,35 +43,37 @@ def field(owner: Any, key: str, kind: type) -> Any:
     return value
 
 
-def read_tensor(written: Any, group: int = 0) -> WrittenTensor:
+def read_tensor(written: Any, group: int = 0, names: Names = _NO_NAMES) -> WrittenTensor:
     shape = field(written, "shape", list)
     for extent in shape:
-        if type(extent) is not int or extent < -2:
+        if (type(extent) is not int or extent < -2) and type(extent) is not str:
             raise MalformedError
     layout, value = written.get("format", ""), written.get("value")
+    if names or str in map(type, shape):
+        shape, value = with_values(shape, names), with_values(value, names)
     if len(shape) > MAX_RANK or type(layout) is not str or type(value) is dict:
         raise MalformedError
     name, type_name = field(written, "tensor_name", str), field(written, "data_type", str)
     return WrittenTensor(name, tuple(shape) or (1,), type_name, layout, value, group, written.get("symbolic_shape"))
 
 
-def read_inputs(owner: dict[str, Any]) -> list[WrittenTensor]:
+def read_inputs(owner: dict[str, Any], names: Names = _NO_NAMES) -> list[WrittenTensor]:
     groups = owner.get("input_desc", False)
     if groups is None:
         return []
     if type(groups) is not list or any(type(group) is not list for group in groups):
         raise MalformedError
-    return [read_tensor(tensor, position) for position, group in enumerate(groups) for tensor in group]
+    return [read_tensor(tensor, position, names) for position, group in enumerate(groups) for tensor in group]
 
 
-def read_outputs(owner: dict[str, Any]) -> list[WrittenTensor]:
-    outputs = [read_tensor(tensor) for tensor in field(owner, "output_desc", list)]
+def read_outputs(owner: dict[str, Any], names: Names = _NO_NAMES) -> list[WrittenTensor]:
+    outputs = [read_tensor(tensor, 0, names) for tensor in field(owner, "output_desc", list)]
     if not outputs:
         raise MalformedError
     return outputs
 
 
-def read_op(written: Any, position: int) -> WrittenOp:
+def read_op(written: Any, position: int, names: Names = _NO_NAMES) -> WrittenOp:
     name = field(written, "name", str)
     listed = written.get("attr")
     attrs = {}
@@ -75,7 +81,7 @@ def read_op(written: Any, position: int) -> WrittenOp:
         attrs = {field(attr, "name", str): attr.get("value") for attr in listed}
     elif listed is not None and listed != {}:
         raise MalformedError
-    return WrittenOp(name, read_inputs(written), read_outputs(written), attrs, position)
+    return WrittenOp(name, read_inputs(written, names), read_outputs(written, names), attrs, position)
 
 
 def constant_elements(value: Any) -> list[Any] | None:

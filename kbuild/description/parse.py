@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from kbuild.description import canonical
 from kbuild.description.errors import DescriptionError, MalformedError
 from kbuild.description.graph import Graph
-from kbuild.description.json_reader import field, read_inputs, read_op, read_outputs
+from kbuild.description.json_reader import field
 from kbuild.description.layers import common_layer
 from kbuild.description.translate import Translation
 
@@ -79,8 +79,7 @@ def _describe(name: str, document: dict[str, Any]) -> Description:
     listed = field(document, "op_desc", list)
     if len(listed) > MAX_OPS:
         raise DescriptionError("op_desc", f"has {len(listed):,} ops; the limit is {MAX_OPS:,}")
-    ops = [read_op(op, position) for position, op in enumerate(listed)]
-    translation = Translation(read_inputs(document), ops, read_outputs(document), target or {}, version, process)
+    translation = Translation.of(document)
     graph = translation.run()
     digest = canonical.digest(document)
     refused = tuple(dict.fromkeys(translation.refused_ops))

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from kbuild.description import named_sizes
 from kbuild.description.errors import DescriptionError
 from kbuild.description.graph import UNKNOWN
 from kbuild.description.json_reader import read_inputs, read_op, read_outputs
@@ -27,8 +28,9 @@ def unknown_dimensions(description: Description) -> list[Dimension]:
     found = []
     for group, (tensor, *_) in enumerate(filter(None, description.document["input_desc"] or ())):
         symbols = tensor.get("symbolic_shape")
-        for axis in (axis for axis, extent in enumerate(tensor["shape"]) if extent == UNKNOWN):
+        for axis in (axis for axis, extent in enumerate(tensor["shape"]) if extent in (UNKNOWN, f"n{group}_{axis}")):
             symbol = symbols[axis] if isinstance(symbols, list) and axis < len(symbols) else None
+            symbol = symbol if tensor["shape"][axis] == UNKNOWN else tensor["shape"][axis]
             written = symbol if isinstance(symbol, dict) else {"name": symbol}
             constraints = {key: value for key, value in written.items() if type(value) is int}
             name = written.get("name") or (f"s{constraints['id']}" if "id" in constraints else None)
@@ -42,8 +44,14 @@ def specialise(description: Description, values: Mapping[str, int]) -> bytes:
     document = copy.deepcopy(description.document)
     dimensions = unknown_dimensions(description)
     groups = list(filter(None, document["input_desc"] or ()))
-    for dimension, value in zip(dimensions, _chosen(dimensions, values, description.name)):
+    chosen = list(zip(dimensions, _chosen(dimensions, values, description.name)))
+    for dimension, value in chosen:
         groups[dimension.group][0]["shape"][dimension.axis] = value
+    if document.pop(named_sizes.KEY, None):
+        document.pop("model", None)  # which states other shapes
+        names = {dimension.names[-1]: value for dimension, value in chosen}
+        for tensor in _tensors_of(document):
+            tensor |= {key: named_sizes.with_values(tensor[key], names) for key in ("shape", "value") if key in tensor}
 
     ops = [read_op(op, position) for position, op in enumerate(document["op_desc"])]
     translation = Translation(read_inputs(document), ops, read_outputs(document), description.target_info)

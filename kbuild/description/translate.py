@@ -9,10 +9,19 @@ from kbuild.description.builder import Builder
 from kbuild.description.dtypes import INT32
 from kbuild.description.errors import DescriptionError, InvalidOpError, UnsupportedOpError
 from kbuild.description.graph import UNKNOWN, Check, Graph, Output, Shape, Tensor, as_written, same_layout
-from kbuild.description.json_reader import WrittenOp, WrittenTensor, constant_elements, dtype_of
+from kbuild.description.json_reader import (
+    WrittenOp,
+    WrittenTensor,
+    constant_elements,
+    dtype_of,
+    read_inputs,
+    read_op,
+    read_outputs,
+)
+from kbuild.description.named_sizes import Names, names_in
 from kbuild.description.order import in_dependency_order
 from kbuild.description.rules import RULES, Call
-from kbuild.description.sizes import UnknownSizeError, is_known, unknown_extent
+from kbuild.description.sizes import Condition, UnknownSizeError, differs, is_known, only_atom, unknown_extent
 
 # In any other layout, an op's shapes follow the vendor's rules, and a mismatch is no proof of a fault.
 _PLAIN_FORMATS = frozenset({"", "DefaultFormat", "ND", "NCHW", "NHWC", "NCDHW", "NDHWC"})
@@ -22,7 +31,11 @@ _LIKELY_ELEMENTS, _LEAST_HINT = 1 << 20, 32
 
 
 def _agree(left: Shape, right: Shape) -> bool:
-    return len(left) == len(right) and all(a == b or UNKNOWN in (a, b) for a, b in zip(as_written(left), right))
+    """Of a real shape and a declared one."""
+    pairs = zip(left, as_written(left), right)
+    return len(left) == len(right) and all(
+        a == b or (UNKNOWN in (written, b) and is_known(b)) for a, written, b in pairs
+    )
 
 
 def _filled_in(declared: Shape, shape: Shape) -> Shape | None:
@@ -30,7 +43,7 @@ def _filled_in(declared: Shape, shape: Shape) -> Shape | None:
     if _agree(shape, declared):
         return shape
     moving = [extent for extent in shape if extent != 1]
-    if declared.count(UNKNOWN) == 1 and same_layout(shape, ones := tuple(map(abs, declared))):
+    if declared.count(UNKNOWN) == 1 and is_known(*declared) and same_layout(shape, ones := tuple(map(abs, declared))):
         return ones
     if not _agree(tuple(moving), tuple(extent for extent in declared if extent != 1)):
         return None
@@ -56,7 +69,9 @@ class Translation:
         target_info: Mapping[str, Any],
         version: int = 0,
         process: str = "cpu",
+        names: Names | None = None,
     ) -> None:
+        self.names = names or {}  # the sizes that the description spells out
         self._inputs, self._ops, self._outputs = inputs, ops, outputs
         self.target_info, self.version, self.process = target_info, version, process
         self.builder = Builder()
@@ -64,9 +79,10 @@ class Translation:
         self.refused_ops: list[str] = []
         self.checks: list[Check] = []
         every = (*inputs, *(tensor for op in ops for tensor in (*op.inputs, *op.outputs) if tensor.value is None))
-        self._least_extent = min((min(tensor.shape) for tensor in every), default=0)
-        self.dynamic = self._least_extent < 0
-        self._hint = _hint_for(every) if self.dynamic else 0
+        shapes = (filter(is_known, tensor.shape) if names else tensor.shape for tensor in every)
+        self._least_extent = min((min(shape, default=0) for shape in shapes), default=0)
+        self.dynamic = self._least_extent < 0 or bool(names)
+        self._hint = _LEAST_HINT if names else _hint_for(every) if self.dynamic else 0
         self._by_symbol: dict[str, int] = {}
         self.tensors: dict[str, Tensor] = {}
         self._storage: dict[str, int] = {}  # the input that a name is, or is a reshaping of
@@ -81,8 +97,16 @@ class Translation:
         self._accumulators: set[int] = set()
         self.subtrahends = {op.inputs[1].name for op in ops if op.name == "Sub" and len(op.inputs) == 2}
 
-    def run(self, shapes: Sequence[Shape] = ()) -> Graph | None:
-        """`shapes` stand for those of the inputs."""
+    @classmethod
+    def of(cls, document: dict[str, Any]) -> "Translation":
+        """Raises `MalformedError` or `DescriptionError`."""
+        names = names_in(document)
+        ops = [read_op(op, position, names) for position, op in enumerate(document["op_desc"])]
+        facts = document.get("target_info") or {}, document.get("version", 0), document["process"]
+        return cls(read_inputs(document, names), ops, read_outputs(document, names), *facts, names)
+
+    def run(self, shapes: Sequence[Shape] = (), is_fragment: bool = False) -> Graph | None:
+        """`shapes` stand for those of the inputs. Of a fragment of a model, only `tensors` is worked out."""
         ordered = in_dependency_order(self._inputs, self._ops, self._outputs)
         if self._least_extent < UNKNOWN:
             self.unsupported = "the rank of a tensor is unknown (-2)"
@@ -96,6 +120,9 @@ class Translation:
             self._storage.setdefault(written.name, position)
         for op in ordered:
             self._translate(op)
+        if is_fragment:
+            return None
+        self._hold_to_named_sizes()
         outputs = tuple(self._output(written, position) for position, written in enumerate(self._outputs))
         echoes = frozenset(n for n, written in enumerate(self._outputs) if written.name in self.echoes)
         b, status, writes = self.builder, self._status(), self._writes
@@ -109,6 +136,21 @@ class Translation:
             tuple(inputs), tuple(b.ops), outputs, writes, echoes, frozenset(self._accumulators), tuple(b.conditions)
         )
         return None if self.unsupported else graph._replace(status=status, checks=tuple(self.checks))
+
+    def _hold_to_named_sizes(self) -> None:
+        """A call must have the shapes that the description spells out."""
+        conditions, tensors = self.builder.conditions, (*self._inputs, *self._outputs)
+        for name, size in self.names.items():
+            atom = only_atom(size, "extent")
+            assert atom
+            position, axis = atom.operands
+            if position >= len(self._inputs) or self._inputs[position].shape[axis : axis + 1] != (size,):
+                raise DescriptionError("sizes", f"axis {axis} of input {position} must be {name!r}")
+            conditions[Condition(differs(size, 0), 1)] = None
+        for position, tensor in enumerate(tensors if self.names else ()):
+            for axis, extent in enumerate(tensor.shape):
+                if not is_known(extent) and extent != (given := unknown_extent(position, axis, 1, self._hint)):
+                    conditions[Condition(given, extent)] = None
 
     @functools.cached_property
     def signed_zeros(self) -> set[str]:
@@ -233,7 +275,7 @@ class Translation:
         if elements is None:
             raise DescriptionError(place, f"the value of the constant {written.name!r} must hold only numbers")
         size = math.prod(written.shape)
-        if len(elements) != size or min(written.shape) < 0:
+        if not is_known(size) or len(elements) != size or min(written.shape) < 0:
             shape = list(written.shape)
             raise DescriptionError(place, f"the constant has {len(elements)} values, but shape {shape} needs {size}")
         try:

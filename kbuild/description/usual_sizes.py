@@ -6,10 +6,9 @@ addresses irregular. In most calls no extent is 0 and those that meet are equal.
 
 from typing import NamedTuple
 
-from kbuild.description import sizes
+from kbuild.description import named_sizes, sizes
 from kbuild.description.errors import DescriptionError
 from kbuild.description.graph import Graph
-from kbuild.description.json_reader import read_inputs, read_op, read_outputs
 from kbuild.description.parse import Description
 from kbuild.description.sizes import Atom, Condition
 from kbuild.description.translate import Translation
@@ -22,9 +21,10 @@ class Case(NamedTuple):
 
 def cases_of(description: Description) -> list[Case]:
     """The usual case if there is one, and then the description's own graph unless no call is left with work to do."""
-    graph, usual = description.graph, _usual_case(description)
+    graph = description.graph
     assert graph
     general = Case(graph, list(graph.conditions))
+    usual = None if description.document.get(named_sizes.KEY) else _usual_case(description)
     if not usual:
         return [general]
     results = [*usual.graph.writes.values(), *(source for _, source in usual.graph.outputs if source)]
@@ -44,13 +44,8 @@ def _usual_case(description: Description) -> Case | None:
     assert graph
     values = _equated(graph)
     shapes = [tuple(sizes.substituted(extent, values) for extent in x.shape) for x in graph.inputs]
-    ops = [read_op(op, position) for position, op in enumerate(document["op_desc"])]
-    version, process = document.get("version", 0), description.process
-    translation = Translation(
-        read_inputs(document), ops, read_outputs(document), description.target_info, version, process
-    )
     try:
-        usual = translation.run(shapes)
+        usual = Translation.of(document).run(shapes)
     except DescriptionError:
         return None
     pairs = (pair for x, shape in zip(graph.inputs, shapes) for pair in zip(x.shape, shape))

@@ -6,6 +6,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from kbuild.backends.registry import Registry
+from kbuild.engine import models
 from kbuild.engine.build import Build, OnKernel
 from kbuild.engine.caches import Caches
 from kbuild.engine.jobs import Executor, SharedCache
@@ -46,7 +47,12 @@ class Engine:
         if not request.output:  # as a shell's unset variable gives
             raise SettingsError("the output folder's name is empty; the working folder is `.`")
         check_replaceable(request.trace, "a trace")
-        return Build(request, self.settings, self.registry, self._caches, self._executor, self._open, on_kernel).run()
+
+        def run(one: Request) -> Report:
+            return Build(one, self.settings, self.registry, self._caches, self._executor, self._open, on_kernel).run()
+
+        has_models = any(map(models.is_model, request.sources))
+        return models.build_with_models(request, self.settings, run) if has_models else run(request)
 
     def rest(self) -> None:
         """Lets the workers go. The next job starts new ones."""

@@ -113,7 +113,7 @@ def contents(found: str | Text | Unreadable) -> bytes:
 
 
 def kernel_name(label: str, error: DescriptionError) -> str:
-    return error.kernel or os.path.basename(label).removesuffix(SUFFIX)
+    return error.kernel or os.path.basename(label).removesuffix(SUFFIX).removesuffix(".mindir")
 
 
 def name_clash(name: str, others: Iterable[str]) -> DescriptionError:

@@ -35,29 +35,38 @@ _UNPLANNED = re.compile(
     r"TensorArray\w*|TensorsQueue\w+|Generator"
 )
 _IN_PLACE = re.compile(r"Inplace\w+")  # the result is the first operand, which it has written
-_SEQUENCES, _ITEMS = ("MakeTuple", "make_list", "MakeList"), ("TupleGetItem", "list_getitem", "ListGetItem")
+SEQUENCES, _ITEMS = ("MakeTuple", "make_list", "MakeList"), ("TupleGetItem", "list_getitem", "ListGetItem")
 _Primitives = dict[str, tuple[str, dict[str, Any]]]  # the name and attributes for each `op_type`
 
 
 def functions_of(model: Any) -> list[Function]:
     """The first is the graph itself."""
     graphs = (model.graph, *model.functions)
-    primitives = {
-        f"REF::{x.name}": (str(x.op_type), {str(one.name): mindir.constant_of(one) for one in x.attribute})
-        for x in model.primitives
-    }
-    # MindIR has each constant once, in the first graph that uses it.
-    shared: dict[str, Value] = {graph.name: Closure(number, []) for number, graph in enumerate(graphs)}
-    for number, graph in enumerate(graphs):
-        for position, node in enumerate(graph.node):
-            if node.op_type == "Constant" and node.attribute:
-                shared[node.name] = _constant(node.attribute[0], (number, position))
+    primitives, shared = primitives_of(model), constants_of(model)
     readers = [_Reader(graph, primitives, shared, len(graphs) > 1) for graph in graphs]
     writes = (x for reader in readers[1:] for op in reader.ops for x in op.writes)
     written_in_calls = {x.type.parameter for x in writes if isinstance(x, Storage)}
     if "" in written_in_calls:
         raise ModelError("writes into an argument of a branch or a loop")
     return [reader.function(written_in_calls) for reader in readers]
+
+
+def primitives_of(model: Any) -> _Primitives:
+    return {
+        f"REF::{x.name}": (str(x.op_type), {str(one.name): mindir.constant_of(one) for one in x.attribute})
+        for x in model.primitives
+    }
+
+
+def constants_of(model: Any) -> dict[str, Value]:
+    """With the graphs, by name. MindIR has each constant once, in the first graph that uses it."""
+    graphs = (model.graph, *model.functions)
+    shared: dict[str, Value] = {graph.name: Closure(number, []) for number, graph in enumerate(graphs)}
+    for number, graph in enumerate(graphs):
+        for position, node in enumerate(graph.node):
+            if node.op_type == "Constant" and node.attribute:
+                shared[node.name] = _constant(node.attribute[0], (number, position))
+    return shared
 
 
 def _constant(message: Any, path: tuple[int, ...]) -> Value:
@@ -110,11 +119,11 @@ class _Reader:
         kind = next((mindir.type_of(x) for x in node.attribute if x.name == "shape"), mindir.OPAQUE)
         if name == "Load" and node.name in self._leaving:  # another function could not tell it from the parameter
             name, attributes, operands = "TensorMove", {}, operands[:1]
-        if value := _structure(name, operands, kind):
+        if value := structure(name, operands, kind):
             self._ordering.add(node.name, names, None)
             return value
         op = self._add(Op(name, attributes, operands, node, identity), names, kind)
-        value = _with_effects(op) if name else _of_call(op)
+        value = with_effects(op) if name else _of_call(op)
         if _IN_PLACE.fullmatch(name) and isinstance(value, Storage):  # it becomes a plain op and an assignment
             assignment = self._add(Op("Assign", {}, [value, op.result], node, identity), [node.name], kind)
             assignment.writes, op.writes = op.writes, []
@@ -132,14 +141,14 @@ def _leaving(graph: Any, primitives: _Primitives) -> set[str]:
     names = {graph.output[0].name}
     for node in reversed(graph.node):
         op = primitives.get(node.op_type, ("",))[0]
-        if op in ("", "Partial") or (op in _SEQUENCES and node.name in names):
+        if op in ("", "Partial") or (op in SEQUENCES and node.name in names):
             names.update(node.input)
         elif op in ("Depend", *_ITEMS) and node.name in names:
             names.update(node.input[:1])
     return names
 
 
-def _structure(name: str, operands: list[Value], kind: mindir.Type) -> Value | None:
+def structure(name: str, operands: list[Value], kind: mindir.Type) -> Value | None:
     """The value of a node that computes nothing."""
     match name, operands:
         case "UpdateState", _:
@@ -150,7 +159,7 @@ def _structure(name: str, operands: list[Value], kind: mindir.Type) -> Value | N
             return Closure(callee, arguments)
         case "Switch", [condition, Closure() as if_true, Closure() as if_false]:
             return Choice(condition, if_true, if_false)
-        case _ if name in _SEQUENCES:
+        case _ if name in SEQUENCES:
             return Pack(operands, isinstance(kind, mindir.SequenceType) and kind.is_list)
         case _, [Pack(items), Literal(int(position))] if name in _ITEMS and -len(items) <= position < len(items):
             return items[position]
@@ -165,7 +174,7 @@ def _of_call(call: Op) -> Value:
     return call.result
 
 
-def _with_effects(op: Op) -> Value:
+def with_effects(op: Op) -> Value:
     """Notes what the op writes. A result that is only another name for that tensor becomes that tensor."""
     if _UNPLANNED.fullmatch(op.name) or op.attributes.get("side_effect_io") or op.attributes.get("graph_view"):
         raise ModelError(f"has the op {op.name[:80]}")

@@ -6,6 +6,7 @@ from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from kbuild.description import canonical
+from kbuild.description.sizes import is_known
 from kbuild.model.values import Constant, Op, Result, Tensor
 
 _MOST_INLINED, _MOST_NAMED_OPS = 16, 4
@@ -37,14 +38,16 @@ def inlined(x: Tensor) -> list[Any] | None:
         return None
     size, formats = x.type.dtype.size, _FORMATS[x.type.dtype.kind]
     raw = x.raw if len(x.raw) <= _MOST_INLINED * size else x.raw[:size]
-    if raw * (len(x.raw) // len(raw)) != x.raw:
+    if not x.raw.endswith(raw) or raw * (len(x.raw) // len(raw)) != x.raw:
         return None
     return list(struct.unpack(f"<{len(raw) // size}{formats[size % len(formats)]}", raw))
 
 
-def describe(ops: Sequence[Op], wanted: Container[Tensor]) -> Kernel:
-    """The results that are in `wanted` become its outputs."""
+def describe(ops: Sequence[Op], wanted: Container[Tensor], first: Sequence[Tensor] = ()) -> Kernel:
+    """The results that are in `wanted` become its outputs. Its inputs start with `first`."""
     writer = _Writer()
+    for x in first:
+        writer.read(x)
     for op in ops:
         writer.add(op)
     outputs: list[Tensor] = [x for op in ops for x in op.spelling.results if x in wanted]
@@ -61,6 +64,10 @@ def describe(ops: Sequence[Op], wanted: Container[Tensor]) -> Kernel:
     return Kernel(document, list(writer.inputs), outputs)
 
 
+def _as_json(value: Any) -> Any:
+    return list(map(_as_json, value)) if type(value) is list else value if is_known(value) else str(value)
+
+
 class _Writer:
     def __init__(self) -> None:
         self.inputs: dict[Tensor, dict[str, Any]] = {}
@@ -70,7 +77,7 @@ class _Writer:
 
     def add(self, op: Op) -> None:
         spelling: Spelling = op.spelling
-        operands = [self._read(x) if isinstance(x, Tensor) else self._named(x) for x in spelling.operands]
+        operands = [self.read(x) if isinstance(x, Tensor) else self._named(x) for x in spelling.operands]
         results = {x: self._declare(x) for x in (*spelling.results, *spelling.writes)}
         self.current |= results
         self._append(spelling.name, operands, list(results.values()), spelling.attributes)
@@ -82,12 +89,12 @@ class _Writer:
 
     def _named(self, tensor: dict[str, Any]) -> dict[str, Any]:
         self._names += 1
-        return {"tensor_name": f"t{self._names}", **tensor}
+        return {"tensor_name": f"t{self._names}", **{key: _as_json(value) for key, value in tensor.items()}}
 
     def _declare(self, x: Tensor) -> dict[str, Any]:
         return self._named({"shape": list(x.type.shape) or [1], "data_type": x.type.dtype.name})
 
-    def _read(self, x: Tensor) -> dict[str, Any]:
+    def read(self, x: Tensor) -> dict[str, Any]:
         if x not in self.current:
             declared = self.current[x] = self._declare(x)
             if not (elements := inlined(x)):

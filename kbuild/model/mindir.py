@@ -15,6 +15,7 @@ from kbuild.model.schema import Kind
 
 MAX_BYTES = 1 << 30
 MAX_NODES = 200_000
+UNKNOWN_RANK = (-2,)
 _VERSION = 3
 _ADDRESS = re.compile(r"0x[0-9a-f]{8,}")
 _INTEGERS = {number for number, name in schema.TYPE_NAMES.items() if "int" in name}
@@ -60,11 +61,13 @@ def read_model(data: bytes) -> Any:
     try:
         model = schema.Model.FromString(data)
     except DecodeError:
-        raise ModelError("is not MindIR, or is damaged") from None
+        raise ModelError("is not MindIR, or is cut or damaged") from None
     if not all(isinstance(text, str) for text in (model.ir_version, model.producer_name, model.model_version)):
         raise ModelError("is not MindIR, or is damaged")
+    if model.mind_ir_version > _VERSION:
+        raise ModelError(f"is MindIR of version {model.mind_ir_version}, and this kbuild reads only version {_VERSION}")
     if model.mind_ir_version != _VERSION or not model.little_endian:
-        raise ModelError(f"is not little-endian MindIR of version {_VERSION}")
+        raise ModelError(f"is not little-endian MindIR of version {_VERSION}, or is cut")
     graphs = (model.graph, *model.functions)
     if sum(len(graph.node) for graph in graphs) > MAX_NODES:
         raise ModelError(f"has more than the limit of {MAX_NODES:,} nodes")
@@ -73,11 +76,11 @@ def read_model(data: bytes) -> Any:
     return model
 
 
-def tensor_type(message: Any) -> TensorType:
+def tensor_type(message: Any, allows_unknown: bool = False) -> TensorType:
     shape = tuple(message.dims)
     if message.data_type not in schema.TYPE_NAMES:
         raise ModelError("has a tensor of bfloat16, of strings or of another type that NumPy lacks")
-    if min(shape, default=0) < 0:
+    if min(shape, default=0) < 0 and not (allows_unknown and (min(shape) == -1 or shape == UNKNOWN_RANK)):
         raise ModelError("has a tensor of unknown size")
     if len(shape) > MAX_RANK:
         raise ModelError(f"has a tensor of more than {MAX_RANK} axes")
@@ -85,20 +88,21 @@ def tensor_type(message: Any) -> TensorType:
     return TensorType(shape, DTYPES[schema.TYPE_NAMES[message.data_type]], "" if _ADDRESS.fullmatch(key) else key)
 
 
-def type_of(attribute: Any) -> Type:
+def type_of(attribute: Any, allows_unknown: bool = False) -> Type:
     if attribute.type == Kind.TENSORS and len(attribute.tensors) == 1:
-        return tensor_type(attribute.tensors[0])
+        return tensor_type(attribute.tensors[0], allows_unknown)
     if attribute.type in (Kind.CSR_TENSOR, Kind.COO_TENSOR, Kind.ROW_TENSOR):
         raise ModelError("has a sparse tensor")
     if attribute.type in (Kind.TUPLE, Kind.LIST):
         if attribute.seq_info.is_dyn_len:
             raise ModelError("has a sequence of unknown length")
-        return SequenceType(tuple(map(type_of, attribute.values)), attribute.type == Kind.LIST)
+        return SequenceType(tuple(type_of(x, allows_unknown) for x in attribute.values), attribute.type == Kind.LIST)
     return TOKEN if attribute.type in (Kind.MEMORY_ORDER, Kind.OUTPUT_ORDER) else OPAQUE
 
 
-def input_type(message: Any) -> Type:
-    return tensor_type(message.tensor[0]) if message.tensor and not message.denotation else type_of(message.attr_info)
+def input_type(message: Any, allows_unknown: bool = False) -> Type:
+    is_tensor = message.tensor and not message.denotation
+    return tensor_type(message.tensor[0], allows_unknown) if is_tensor else type_of(message.attr_info, allows_unknown)
 
 
 def constant_of(attribute: Any) -> Any:

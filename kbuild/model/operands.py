@@ -17,21 +17,25 @@ An op with no signature here, or with other operands than its signature has, is 
 _SIGNATURES = {
     ".": """
         Abs ACos Acosh AdaptiveAvgPool2D Asin Asinh Atan Atanh Ceil Cos Cosh Erf Erfc Exp Expm1 Flatten Floor GeLU
-        HSigmoid HSwish Identity IsFinite IsInf IsNan Log Log1p LogicalNot MaxPool Neg OnesLike Reciprocal ReLU ReLU6
-        Rsqrt Sigmoid Sign SiLU Sin Sinh Softplus Softsign Sqrt Square Tan Tanh TensorMove Tril Trunc Unstack ZerosLike
+        HSigmoid HSwish Identity IsFinite IsInf IsNan L2Normalize Log Log1p LogicalNot MaxPool Neg OnesLike Reciprocal
+        ReLU ReLU6 Rsqrt Sigmoid Sign SiLU Sin Sinh Softplus Softsign Sqrt Square Tan Tanh TensorMove Tril Trunc Unstack
+        ZerosLike
     """,
     ". .": """
         Add Assign AssignAdd AssignSub Atan2 BatchMatMulExt BitwiseAnd BitwiseOr BitwiseXor BroadcastTo Conv2D Div
         DropoutGrad Elu EluGrad Equal FillV2 FloorDiv FloorMod GatherNd Greater GreaterEqual HSigmoidGrad HSwishGrad
         InplaceDiv InplaceMul Less LessEqual LogicalAnd LogicalOr LogicalXor LogSoftmax MatMulExt Maximum Minimum Mod
-        Mul NotEqual Pow RealDiv ReLU6Grad ReluGrad RemainderTensorTensor ReverseV2 Round RsqrtGrad SigmoidGrad SiLUGrad
-        Softmax SoftplusGrad SqrtGrad SquaredDifference Sub TanhGrad Tile Transpose
+        Mul NotEqual Pow PReLU RealDiv ReLU6Grad ReluGrad RemainderTensorTensor ReverseV2 Round RsqrtGrad SigmoidGrad
+        SiLUGrad Softmax SoftplusGrad SqrtGrad SquaredDifference Sub TanhGrad Tile Transpose
     """,
     ". . .": """
-        GatherD GeLUGrad InplaceMaskedFillTensor LogSoftmaxGrad MaskedFill MaxPoolGrad PadV3 Select Slice
-        UnsortedSegmentSum
+        GatherD GeLUGrad InplaceMaskedFillTensor LogSoftmaxGrad MaskedFill MaxPoolGrad PadV3 ScatterNdUpdate
+        ScatterUpdate Select Slice TensorScatterUpdate UnsortedSegmentSum
     """,
-    ". . . .": "Addcmul ApplyAdagrad ApplyAdagradV2 BatchMatMul CumSum Gather GatherDGradV2 LSTM MatMul ReduceSum",
+    ". . . .": """
+        Addcmul ApplyAdagrad ApplyAdagradV2 BatchMatMul CumSum Gather GatherDGradV2 InplaceScatterSrc LSTM MatMul
+        ReduceSum
+    """,
     ". . . . .": "ApplyMomentum AvgPool OneHot StridedSliceGrad",
     ". . . . . .": "SGD",
     ". . . . . . .": "ApplyAdadelta AvgPoolGrad",
@@ -77,6 +81,16 @@ _SIGNATURES = {
     ". . . . . begin_norm_axis begin_params_axis": "LayerNormGrad",
 }
 SIGNATURES = {name: signature.split() for signature, names in _SIGNATURES.items() for name in names.split()}
+# What only an exported model has, or may have: ops on its sizes, and one whose second result no rule gives.
+SIGNATURES_WHEN_SERVED = {
+    "BroadcastTo": [".", "_"],
+    "MaxPool3DWithArgmax": ["."],
+    "Ones": ["_", "_"],
+    "Range": [".", "_", ".", "_"],
+    "ScalarToTensor": [".", "_"],
+    "Zeros": ["_", "_"],
+}
+FIRST_RESULT_ONLY = {"MaxPool3DWithArgmax"}
 ONLY_ON_FLOATS = {"DivMod"}  # MindSpore truncates a quotient of integers through float32
 # The ops whose rule has another name.
 RULE_NAMES = {
@@ -100,13 +114,14 @@ RULE_NAMES = {
     "PowTensorScalar": "Pow",
     "RemainderTensorScalar": "FloorMod",
     "RemainderTensorTensor": "FloorMod",
+    "ScalarToTensor": "Cast",
     "SplitWithSize": "Split",
     "SubScalar": "SubExt",
 }
 
 # The positions of the operands that an op writes. Its rule gives their new values as its last results.
 WRITTEN_OPERANDS = {
-    **dict.fromkeys(("Assign", "AssignAdd", "AssignSub"), (0,)),
+    **dict.fromkeys(("Assign", "AssignAdd", "AssignSub", "ScatterNdUpdate", "ScatterUpdate"), (0,)),
     **dict.fromkeys(("Adam", "AdamWeightDecay", "ApplyAdadelta", "ApplyAdaMax", "ApplyFtrl"), (0, 1, 2)),
     **dict.fromkeys(("ApplyAdagrad", "ApplyAdagradV2", "ApplyMomentum"), (0, 1)),
     "SGD": (0, 3, 5),

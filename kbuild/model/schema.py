@@ -15,7 +15,9 @@ _MESSAGES = {
     "7 domain string",
     "Primitive": "1 name string, 2 op_type string, 3 attribute Attribute*, 5 prim_type int32",
     "Value": "1 name string, 2 tensor Tensor*, 4 denotation string, 5 attr_info Attribute",
-    "Tensor": "1 dims int64*, 2 data_type int32, 7 name string, 9 raw_data bytes, 13 ref_key string",
+    "Tensor": "1 dims int64*, 2 data_type int32, 7 name string, 9 raw_data bytes, 12 external_data Place, "
+    "13 ref_key string, 16 compression_type int32",
+    "Place": "1 location string, 2 offset int64, 3 length int64",
     "Attribute": "1 name string, 2 f float, 3 i int64, 4 d double, 5 s bytes, 8 floats float*, 9 doubles double*, "
     "10 ints int64*, 11 strings bytes*, 12 tensors Tensor*, 16 type int32, 17 values Attribute*, 18 seq_info Sequence",
     "Sequence": "1 is_dyn_len bool",

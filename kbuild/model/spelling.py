@@ -1,15 +1,16 @@
 """Decides which ops are kbuild's, by asking their rules, and spells each as a description does."""
 
 import json
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from kbuild.description import DescriptionError, parse
 from kbuild.description.dtypes import INT64
+from kbuild.description.sizes import Size
 from kbuild.model.describing import Spelling, describe, inlined
 from kbuild.model.errors import ModelError
 from kbuild.model.mindir import TensorType, Unread
-from kbuild.model.operands import ONLY_ON_FLOATS, RULE_NAMES, SIGNATURES, WRITTEN_OPERANDS
+from kbuild.model.operands import FIRST_RESULT_ONLY, ONLY_ON_FLOATS, RULE_NAMES, SIGNATURES, WRITTEN_OPERANDS
 from kbuild.model.values import Literal, Op, Pack, Result, Storage, Tensor, Token, Value, leaves
 
 
@@ -34,7 +35,7 @@ class Speller:
             op.refusal = "is on integers"
         elif op.name in WRITTEN_OPERANDS and any(x in used for x in leaves(op.result)):
             op.refusal = "has a result that is read"
-        elif not (spelling := _spelled(op)):
+        elif not (spelling := spelled(op, SIGNATURES)):
             op.refusal = "has operands that its rule does not know"
         else:
             op.spelling = _drawing(spelling) if op.name == "Dropout" else spelling
@@ -57,9 +58,10 @@ class Speller:
         return self._refusals[key]
 
 
-def _spelled(op: Op) -> Spelling | None:
-    signature, given = SIGNATURES[op.name], [x for x in op.operands if not isinstance(x, Token)]
+def spelled(op: Op, signatures: Mapping[str, list[str]]) -> Spelling | None:
+    signature, given = signatures[op.name], [x for x in op.operands if not isinstance(x, Token)]
     results = [x for x in leaves(op.result) if isinstance(x, Result)]
+    results = results[:1] if op.name in FIRST_RESULT_ONLY else results
     is_complex = any(isinstance(x, Tensor) and x.type.dtype.kind == "c" for x in (*op.uses(), *results))
     if len(given) != len(signature) or is_complex:
         return None
@@ -97,10 +99,10 @@ def _as_json(value: Any) -> Any:
 def _as_constant(operand: Value) -> dict[str, Any] | None:
     """A number, or a sequence of integers."""
     value = operand.value if isinstance(operand, Literal) else None
-    if type(value) in (bool, int, float):
-        dtype = {bool: "bool", int: "int64", float: "float32"}[type(value)]
+    if type(value) in (bool, int, float, Size):
+        dtype = "bool" if type(value) is bool else "float32" if type(value) is float else "int64"
         return {"shape": [1], "data_type": dtype, "value": value}
-    if isinstance(value, tuple | list) and all(type(item) is int for item in value):
+    if isinstance(value, tuple | list) and all(type(item) in (int, Size) for item in value):
         return {"shape": [len(value)], "data_type": "int64", "value": list(value)}
     return None
 

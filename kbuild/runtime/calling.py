@@ -1,9 +1,7 @@
-"""`kbuild.load`: a built kernel as a Python function."""
+"""A built kernel as a Python function."""
 
 import ctypes
 import functools
-import hashlib
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,28 +16,25 @@ from kbuild.errors import KbuildError, KernelIndexError, KernelMemoryError
 from kbuild.framework.hook.kbuild_runtime import Runtime, address_of
 from kbuild.reference.arrays import Array, numpy_type
 from kbuild.runtime import dlpack, services
+from kbuild.runtime.libraries import check_digest
 from kbuild.runtime.loader import ContractError, Kernel, host_lacks
+from kbuild.runtime.model_format import TABLE
 from kbuild.store.migration import kernel_facts
 
-_OWN_TABLE = "kbuild_callbacks_1"  # not the table that kernels look for, so other kernels in the process are unaffected
 _ERRORS = {BAD_INDEX: KernelIndexError, NO_MEMORY: KernelMemoryError, UNFIT_SIZES: ValueError}
 
 Signature = Mapping[str, Sequence[Mapping[str, Any]]]
 
 
-def load(path: str | os.PathLike[str]) -> "LoadedKernel":
-    """Loads a CPU kernel that `native` built, from its `.so` and the `.json` beside it. Raises `KbuildError`."""
-    library = Path(path)
+def load_kernel(library: Path) -> "LoadedKernel":
+    """Raises `KbuildError`."""
     try:
         image, facts = library.read_bytes(), kernel_facts(library.with_suffix(".json"))
     except (OSError, ValueError) as error:
         raise KbuildError(f"{library} and its .json cannot be read: {error}") from None
     if not isinstance(facts, dict) or "signature" not in facts:
         raise KbuildError(f"{library} states no signature; build it again with the backend native")
-    if hashlib.sha256(image).hexdigest() != facts.get("sha256"):
-        raise KbuildError(
-            f"{library} is cut, or is from another build than its .json: its SHA-256 is not the one stated there"
-        )
+    check_digest(library, image, facts)
     if obstacle := host_lacks(image, facts["target"]):
         raise KbuildError(f"{library} cannot run here: {obstacle}")
     try:
@@ -56,7 +51,7 @@ def _is_dynamic(signature: Signature) -> bool:
 @functools.cache
 def _callbacks() -> ctypes.Array[ctypes.c_void_p]:
     """Threads, and a workspace that is kept between calls."""
-    runtime = Runtime(services.library(_OWN_TABLE), _OWN_TABLE)
+    runtime = Runtime(services.library(TABLE), TABLE)
     runtime.use_threads(machine.usable_cores())
     return (ctypes.c_void_p * 4)(
         *(address_of(runtime.library, f"kbuild_{x}") for x in ("launch", "allocate", "release"))

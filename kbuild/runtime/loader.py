@@ -4,7 +4,6 @@ import _ctypes
 import contextlib
 import ctypes
 import functools
-import itertools
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -14,19 +13,9 @@ from typing import Any, Self
 from kbuild.compiler.ir.layout import dense_strides
 from kbuild.description.graph import Shape
 from kbuild.reference.arrays import Array
+from kbuild.runtime.libraries import load_library
 
 _ELF_MACHINES = {b"\x3e\x00": "x86_64", b"\xb7\x00": "aarch64"}
-_loads = itertools.count()
-
-
-def load_library(image: bytes) -> ctypes.CDLL:
-    """From memory, so no folder has to allow execution. Raises `OSError`."""
-    # The loader answers a path that it has seen with the library that it has, so each load spells its own.
-    spelling = f"{next(_loads):b}".replace("0", "//").replace("1", "/.")
-    with open(os.memfd_create("kernel"), "wb") as file:
-        file.write(image)
-        file.flush()
-        return ctypes.CDLL(f"/proc/self/fd{spelling}/{file.fileno()}")
 
 
 def host_lacks(library: bytes, target: Mapping[str, Any]) -> str | None:

@@ -3,6 +3,7 @@
 import copy
 import json
 import multiprocessing
+import pickle
 import random
 import sys
 import threading
@@ -188,11 +189,12 @@ class ErrorsOfPythons(Habit):
 
 class IndexOutOfRange(Habit):
     def construct(self, x, rows):
-        return ops.gather(self.first(x), rows, 0) * 2
+        ops.gather(x, rows[2:], 0)
+        return self.first(x)[rows[:2]] * 2
 
     def run(self, x, optimizer):
         try:
-            return self(x, ms.Tensor([0, 99 if self.step == 3 else 1])).asnumpy().tolist()
+            return self(x, ms.Tensor([0, -7 if self.step == 3 else -1, 99 if self.step == 2 else 0])).asnumpy().tolist()
         except RuntimeError:
             return "raises"
 
@@ -246,6 +248,38 @@ class ValuesReadInTheGradient(Habit):
         y += ms.grad(lambda x: ops.sin(x) * x)(x)
         self.log += [float(y.sum()), z.tolist(), self.norm.moving_mean.asnumpy().tolist()]
         return y * 2 if x.abs().sum() > 0 else ops.cos(x)
+
+
+SUM = ms.Tensor.sum
+
+
+class LateUses(Habit):
+    def __init__(self):
+        super().__init__()
+        self.buffer, self.squares = np.zeros(4, np.float32), self.first.weight.square
+
+    def middle(self, x):
+        y = x + ms.Tensor.from_numpy(self.buffer)
+        self.log += [type(y) is ms.Tensor, len(vars(y)), y.nbytes, float(y.sum())]
+        if self.step == 2:
+            self.log += [pickle.loads(pickle.dumps(y)), copy.copy(y), ms.Parameter(y, "late"), SUM(y)]
+            return y + self.squares().sum()
+        self.buffer += self.step == 3
+        return y
+
+
+class MaximumAndLossScale(Habit):
+    scaler = ms.amp.DynamicLossScaler(8.0, 2, 100)
+
+    def construct(self, x):
+        return self.scaler.scale(ops.max(self.first(x), 1)[0].mean() + sum(row.sum() for row in self.second(x)))
+
+
+class GradientsThatShareMemory(Habit):
+    def run(self, x, optimizer):
+        first, second = ms.grad(lambda a, b: ops.sin(a + b).sum(), (0, 1))(x, x * 2)
+        first[0] = 9.0
+        return second
 
 
 COMPILED = Habit.__subclasses__()
@@ -305,7 +339,7 @@ class LateBackwardHooks(Habit):
 class WithJit(Habit):
     @ms.jit
     def middle(self, x):
-        return ms.Tensor.sum(x, 0) * x
+        return ms.Tensor.sum(x, 0) * x + SUM(x)
 
 
 class Recomputed(Habit):

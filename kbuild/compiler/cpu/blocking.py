@@ -91,6 +91,7 @@ def choose_blocking(shape: Contraction, size: int, target: Target, right_repeats
     )
     packs_right = tile.height > 1 or depth * likely.columns > _TINY_PRODUCT
     packs_right = tile.overhangs_columns or (packs_right and (shape.b_columns != 1 or not is_near))
+    packs_right = packs_right and not shape.b_panel
     packed_tiles = min(hint(tiles), packed_rows // tile.height) if packs_left else 0
     return Blocking(tile, tiles, panels, strip, run, chunk_runs, chunk_steps, chunks, band, packs_right, packed_tiles)
 
@@ -107,15 +108,16 @@ def _tile_counts(shape: Contraction, tile: Tile) -> tuple[int, int]:
 
 @functools.lru_cache(256)
 def _choose_tile(shape: Contraction, size: int, target: Target) -> Tile:
-    rows, lanes = shape.a_rows.size, target.vector_bytes // size
+    rows, lanes = shape.a_rows.size, min(target.vector_bytes // size, shape.b_panel or target.vector_bytes)
     line = shape.a_rows.axes[-1][0] if shape.a_rows.axes else 1
-    if surely_at_least(_TINY_PRODUCT, shape.a_batches.size * rows * shape.a_depth.size * shape.columns):
+    if not shape.b_panel and surely_at_least(
+        _TINY_PRODUCT, shape.a_batches.size * rows * shape.a_depth.size * shape.columns
+    ):
         return Tile(1, min(shape.columns, 2 * lanes), lanes, line, True)
     # Arm multiplies by a lane of a register, so each row's factor takes one.
     is_arm, candidates = target.arch == "aarch64", []
-    for vectors in range(
-        1, 1 + min(-(-hint(shape.columns) // lanes), target.vector_registers // 8 + (lanes * size < 64))
-    ):
+    most = min(-(-hint(shape.columns) // lanes), target.vector_registers // 8 + (lanes * size < 64))
+    for vectors in (n for n in range(1, 1 + most) if shape.b_panel % (n * lanes) == 0):
         spare = target.vector_registers - vectors - (4 if is_arm else 1 if target.has_fma else 2)
         columns = min(shape.columns, vectors * lanes) if is_known(shape.columns) else vectors * lanes
         overhangs = not surely_at_least(shape.columns, columns)

@@ -104,12 +104,14 @@ class Contraction(NamedTuple):
     b_depth: int  # a stride
     b_columns: int  # a stride
     columns: int
+    b_panel: int = 0  # if not 0, `b` lies in panels of so many columns, one after another, each with all of the depth
 
     @property
     def likely(self) -> "Contraction":
         """With a guess in the place of each unknown size."""
         left = (self.a_batches.likely, self.a_rows.likely, self.a_depth.likely)
-        return Contraction(*left, self.b_batches.likely, hint(self.b_depth), hint(self.b_columns), hint(self.columns))
+        right = (self.b_batches.likely, hint(self.b_depth), hint(self.b_columns))
+        return Contraction(*left, *right, hint(self.columns), self.b_panel)
 
 
 class Result(NamedTuple):

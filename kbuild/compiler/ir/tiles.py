@@ -49,6 +49,7 @@ def grains(stage: Loops) -> Iterator[tuple[Buffer, int]]:
         (left, right), product = stage.operands, stage.result
         yield left, _grain(left, _left_rows(shape), shape.a_depth.axes, shape.a_batches.offset)
         matrix = [(shape.a_depth.size, shape.b_depth), (shape.columns, shape.b_columns)]
+        matrix = [(shape.a_depth.size * shape.columns, 1)] if shape.b_panel else matrix
         yield right, _grain(right, _right_rows(shape), matrix, shape.b_batches.offset)
         if not stage.epilogue:
             yield product, product.size // shape.columns

@@ -13,6 +13,8 @@ from kbuild.description.dtypes import FLOAT32, PART_OF, DType, Number
 from kbuild.description.graph import ELEMENTWISE, REDUCTIONS, Graph, Op, Shape, Tensor
 from kbuild.description.sizes import differs, hint
 
+_PANEL_WIDTHS = (16, 32)
+
 
 def lower(graph: Graph) -> Dataflow:
     return _Lowering().run(graph)
@@ -198,7 +200,7 @@ class _Lowering:
             detail = nodes.Scan(op.name, around, op.attrs["exclusive"], op.attrs["reverse"])
         elif not operands[0].size:
             return self._constant(0, dtype, size)
-        elif op.name == "MatMul" and 1 in shape[-2:]:
+        elif 1 in shape[-2:] and not _panel_of(_operand(operands[1], op.inputs[1].shape, shape[:-2], _is_in_panels)):
             return self._matrix_by_vector(op, *operands)
         else:
             operands, detail = _contraction(op, *operands)
@@ -246,6 +248,8 @@ def _contraction(op: Op, a: Node, b: Node) -> tuple[tuple[Node, ...], Contractio
     batches = op.output.shape[:-2]
     left = _operand(a, op.inputs[0].shape, batches, _has_long_runs)
     right = _operand(b, op.inputs[1].shape, batches, _is_strided_matrix, widens=True)
+    if _panel_of(in_panels := _operand(b, op.inputs[1].shape, batches, _is_in_panels)):
+        right = in_panels
     if not any(stride for _, stride in right.batches.axes):  # one matrix for all the batches, whose rows it can join
         axes = (*left.batches.axes, *left.rows.axes)
         rows = Layout.of((extent for extent, _ in axes), (stride for _, stride in axes))
@@ -253,7 +257,23 @@ def _contraction(op: Op, a: Node, b: Node) -> tuple[tuple[Node, ...], Contractio
         right = right._replace(batches=Layout((), right.batches.offset))
     b_strides = (right.rows.last_stride, right.columns.last_stride)
     detail = Contraction(left.batches, left.rows, left.columns, right.batches, *b_strides, op.output.shape[-1])
-    return (left.node, right.node), detail
+    return (left.node, right.node), detail._replace(b_panel=_panel_of(right))
+
+
+def _panel_of(x: _Operand) -> int:
+    """The width of the panels that a matrix lies in, as a built model's weights do; or 0."""
+    if len(x.columns.axes) != 2 or len(x.rows.axes) != 1 or x.node.kind != nodes.MEMORY:
+        return 0
+    (_, between), (width, step) = x.columns.axes
+    return (
+        width
+        if width in _PANEL_WIDTHS and (step, x.rows.last_stride, between) == (1, width, width * x.rows.size)
+        else 0
+    )
+
+
+def _is_in_panels(x: _Operand) -> bool:
+    return bool(_panel_of(x))
 
 
 def _has_long_runs(x: _Operand) -> bool:

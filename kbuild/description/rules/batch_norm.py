@@ -21,7 +21,7 @@ def _operands(call: Call, images: int, count: int) -> tuple[list[Term], list[int
     shape = tensors[0].shape
     if call.translation.process != "cpu" or any(x.dtype != FLOAT32 for x in tensors) or len(shape) < 2:
         raise UnsupportedOpError("is defined only on the CPU, for float32 tensors with channels")
-    if not is_known(*shape):
+    if not is_known(*(shape if call.flag("is_training") else shape[1:2])):
         raise UnknownSizeError
     if tensors[images - 1].shape != shape:
         raise InvalidOpError(f"{list(shape)} and {list(tensors[1].shape)} are not one shape")

@@ -9,6 +9,7 @@ from kbuild.description.errors import InvalidOpError, UnsupportedOpError
 from kbuild.description.graph import Shape, Tensor
 from kbuild.description.json_reader import WrittenOp, constant_elements, dtype_of
 from kbuild.description.rules.attributes import Attributes
+from kbuild.description.sizes import is_known
 
 if TYPE_CHECKING:
     from kbuild.description.translate import Translation
@@ -74,9 +75,9 @@ class Call:
 
     def integers(self, name: str, position: int | None = None, default: Any = None) -> list[int]:
         values = constant_elements(self.parameter(name, position, default))
-        if values is None or any(type(value) is float or not -(2**63) <= value < 2**64 for value in values):
+        if values is None or any(type(x) is float or (is_known(x) and not -(2**63) <= x < 2**64) for x in values):
             raise InvalidOpError(f"{name!r} must hold 64-bit integers")
-        return [int(value) for value in values]
+        return [int(value) if is_known(value) else value for value in values]
 
     def integer(self, name: str, position: int | None = None, default: int | None = None) -> int:
         values = self.integers(name, position, default)

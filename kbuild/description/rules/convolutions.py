@@ -26,7 +26,7 @@ _SAME = ("same", "SAME", 1)
 _LARGE_WEIGHTS, _MOST_TAPS = 1 << 15, 25
 _convolution = functools.partial(
     rule,
-    reads="stride dilation pad_mode pad pad_list group groups format data_format",
+    reads="stride dilation pad_mode pad pad_list group groups format data_format has_packed_weights",
     ignores="kernel_size out_channel dst_type",
     fixed={"mode": 1},
 )
@@ -83,6 +83,7 @@ def _split_outputs(b: Builder, weights: Tensor, groups: int) -> Tensor:
 def _keeps_weights_in_place(call: Call, weights: Shape, pixels: int, groups: int) -> bool:
     """Deep in a network the weights outweigh the windows, so the windows are put in the weights' order instead."""
     is_large = math.prod(weights) >= _LARGE_WEIGHTS and hint(pixels) <= 2 * weights[0]
+    is_large = is_large and not call.flag("has_packed_weights")  # those lie in the windows' order
     return is_large and groups == 1 and 1 < weights[1] * weights[2] <= _MOST_TAPS and not is_channels_last(call)
 
 

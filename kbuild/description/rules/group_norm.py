@@ -16,7 +16,7 @@ _OF_GROUP, _OF_CHANNEL = (2, 3), (0, 3)
 def _shapes(call: Call) -> tuple[Shape, Shape, Shape]:
     """Of an image as [batch, group, channel, pixel], and of what there is one of for each group and each channel."""
     x, groups = call.tensor(0), call.integer("num_groups")
-    if not is_known(*x.shape):
+    if not is_known(*x.shape[1:]):
         raise UnknownSizeError
     if len(x.shape) < 2 or groups < 1 or x.shape[1] % groups:
         raise InvalidOpError(f"cannot cut the channels of {list(x.shape)} into {groups} groups")

@@ -4,10 +4,13 @@ import math
 
 from kbuild.description.builder import Builder, as_indices, normal_axis, with_extent
 from kbuild.description.dtypes import INT64
-from kbuild.description.errors import InvalidOpError
+from kbuild.description.errors import InvalidOpError, UnsupportedOpError
 from kbuild.description.graph import UNKNOWN, Check, Shape, Tensor
 from kbuild.description.rules.call import Call, rule
-from kbuild.description.sizes import UnknownSizeError, is_known, smaller, surely_at_least
+from kbuild.description.rules.state import assign, stands_for_operand
+from kbuild.description.sizes import UnknownSizeError, hint, is_known, smaller, surely_at_least
+
+_MOST_COMPARISONS = 1 << 16
 
 
 def _require_indices(call: Call, indices: Tensor, extent: int, least: int | None) -> None:
@@ -79,6 +82,17 @@ def _gather_elements(call: Call) -> Tensor:
     return call.b.gather(call.b.reshape(x, (x.size,)), _named_elements(call, x.shape), 0)
 
 
+@rule("InplaceScatterSrc", reads="dim")
+def _scatter_one_each(call: Call) -> Tensor:
+    """As the gradient of a maximum along an axis has it."""
+    b, x, indices, source = call.b, call.tensor(0), call.tensor(2), call.tensor(3)
+    axis = normal_axis(call.integer("dim", 1), len(x.shape))
+    if not indices.shape == source.shape == with_extent(x.shape, axis, 1):
+        raise UnsupportedOpError("is defined only for one index along its axis")
+    _require_indices(call, indices, x.shape[axis], 0)
+    return b.select(b.apply("Equal", b.iota(x.shape, axis, INT64), b.cast(indices, INT64)), source, x)
+
+
 @rule("GatherDGradV2", reads="dim")
 def _gather_elements_gradient(call: Call) -> Tensor:
     b, positions, dy = call.b, _named_elements(call, call.shape), call.tensor(3)
@@ -116,6 +130,27 @@ def _scatter_by_coordinates(call: Call) -> Tensor:
     b, (x, indices, updates) = call.b, call.tensors(3)
     rows, matrix = _rows_named(call, indices, x.shape)
     return b.reshape(b.scatter_add(b.reshape(x, matrix), rows, b.reshape(updates, (rows.size, matrix[1]))), x.shape)
+
+
+@rule("ScatterUpdate", "ScatterNdUpdate", "TensorScatterUpdate", ignores="use_locking")
+def _replace_rows(call: Call) -> Tensor:
+    """Each row looks for the last index that names it, which suits a few updates, as of a decoder's keys."""
+    b, (x, indices, updates) = call.b, call.tensors(3)
+    if call.op.name == "ScatterUpdate":
+        indices = b.reshape(indices, (indices.size, 1))
+    rows, matrix = _rows_named(call, indices, x.shape)
+    if not is_known(matrix[0]) or matrix[0] * hint(rows.size) > max(_MOST_COMPARISONS, x.size):
+        raise UnsupportedOpError("is defined only for a few updates of a table of known size")
+    pairs = matrix[0], rows.size
+    is_named = b.apply("Equal", b.iota(pairs, 0, INT64), b.reshape(rows, (1, rows.size)))
+    last = b.reduce("ReduceMax", b.select(is_named, b.iota(pairs, 1, INT64), -1), [1])
+    new = b.cast(b.reshape(updates, (rows.size, matrix[1])), x.dtype)
+    new = new if rows.size == 1 else b.gather(new, b.reshape(last, matrix[:1]), 0)
+    result = b.reshape(b.select(b.apply("Less", last, 0), b.reshape(x, matrix), new), x.shape)
+    if call.op.name == "TensorScatterUpdate":
+        return result
+    stands_for_operand(call, 0, 0)
+    return assign(call, 0, result)
 
 
 @rule("UnsortedSegmentSum", reads="num_segments")

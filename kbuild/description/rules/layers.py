@@ -166,3 +166,14 @@ def _clip_by_norm(call: Call, x: Term, limit: Term) -> Term:
 @formula("ClipByNormNoDivSum")
 def _clipping_divisor(call: Call, squares: Term, threshold: Term, unused: Term, limit: Term) -> Term:
     return (squares > threshold).choose(squares.apply("Sqrt"), squares).apply("Maximum", limit)
+
+
+@formula("L2Normalize", reads="axis epsilon")
+def _unit_length(call: Call, x: Term) -> Term:
+    return x / (x * x).sum(call.integers("axis")[:1]).apply("Maximum", call.number("epsilon")).apply("Sqrt")
+
+
+@formula("PReLU")
+def _leaky_by_channel(call: Call, x: Term, slopes: Term) -> Term:
+    shape = (slopes.tensor.size, *(1,) * (x.rank - 2))
+    return (x > 0).choose(x, x * Term(call.b, call.b.reshape(slopes.tensor, shape)))

@@ -58,6 +58,20 @@ def _fill_with(call: Call) -> Tensor:
     return call.b.broadcast(call.tensor(1), call.shape)
 
 
+@rule("Zeros", "Ones")
+def _zeros_or_ones(call: Call) -> Tensor:
+    return call.b.full(call.shape, call.op.name == "Ones", call.dtype)
+
+
+@rule("Range")
+def _range(call: Call) -> Tensor:
+    """The declared result says where it stops."""
+    b, (start, step) = call.b, call.tensors(2)
+    if not call.dtype.is_integer and (start.value, step.value) != ((0,), (1,)):
+        raise UnsupportedOpError("is defined on floats only from 0, in steps of 1")
+    return b.apply("Add", b.apply("Mul", b.iota(call.shape, 0, INT64), b.cast(step, INT64)), b.cast(start, INT64))
+
+
 @rule("ZerosLike", "ZerosLikeExt", "OnesLike", ignores="dtype")
 def _fill(call: Call) -> Tensor:
     shape = call.tensor(0).shape if UNKNOWN in call.declared_shape else call.shape
@@ -185,7 +199,10 @@ def _pad_or_crop(call: Call) -> Tensor:
         raise UnsupportedOpError("needs a pair of paddings for some axes, and a constant to fill with")
     paddings += [0] * (2 * len(x.shape) - len(paddings))
     heads, tails = paddings[-2::-2], paddings[::-2]
-    x = b.slice(x, [range(max(0, -head), n - max(0, -tail)) for head, n, tail in zip(heads, x.shape, tails)])
+    sides = zip(heads, x.shape, tails)
+    x = b.slice(
+        x, [range(max(0, -head), n - max(0, -tail)) if min(head, tail) < 0 else None for head, n, tail in sides]
+    )
     return b.pad(x, [max(0, head) for head in heads], [max(0, tail) for tail in tails], filler.value[0])
 
 

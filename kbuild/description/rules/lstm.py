@@ -41,7 +41,7 @@ class _Run(NamedTuple):
 def _run(call: Call) -> _Run:
     """A gradient in the same description takes the forward op's."""
     b, operands = call.b, tuple(call.tensor(position) for position in range(4))
-    if not is_known(*(extent for x in operands for extent in x.shape)):
+    if not is_known(*(extent for x in operands for extent in (*x.shape[:1], *x.shape[2:]))):
         raise UnknownSizeError
     if operands in call.translation.lstm_runs:
         return _Run._make(call.translation.lstm_runs[operands])
@@ -60,10 +60,11 @@ def _run(call: Call) -> _Run:
         b.reshape(b.take(flat, 0, range(*pair)), shape) for pair, shape in zip(itertools.pairwise(bounds), shapes)
     )
     projected = functools.reduce(functools.partial(b.apply, "Add"), bias, b.matmul(rows, b.swap_last_axes(from_input)))
+    projected = b.reshape(projected, (length, batch, 4 * width))
     steps = [_Step((), *(Term(b, b.reshape(state, (batch, width))) for state in (cell, hidden)))]
-    for start in range(0, length * batch, batch):
+    for time in range(length):
         recurrent = b.matmul(steps[-1].hidden.tensor, b.swap_last_axes(from_hidden))
-        sums = b.apply("Add", recurrent, b.take(projected, 0, range(start, start + batch)))
+        sums = b.apply("Add", recurrent, b.reshape(b.take(projected, 0, range(time, time + 1)), recurrent.shape))
         i, f, g, o = (Term(b, b.take(sums, 1, range(n * width, (n + 1) * width))) for n in range(4))
         i, f, g, o = sigmoid(i), sigmoid(f), g.apply("Tanh"), sigmoid(o)
         later = f * steps[-1].cell + i * g

@@ -158,7 +158,7 @@ def _spans(extent: int, count: int) -> list[range]:
 
 def _adaptive(call: Call, large: Shape, small: Shape) -> Tensor:
     """Checks the shapes, and gives the number of pixels in each window."""
-    if UNKNOWN in call.declared_shape or not is_known(*large, *small):
+    if UNKNOWN in call.declared_shape or not is_known(*large[-2:], *small[-2:]):
         raise UnknownSizeError
     if len(large) < 2 or large[:-2] != small[:-2] or len(large) != len(small) or 0 in (*large[-2:], *small[-2:]):
         raise InvalidOpError(f"{list(large)} cannot be pooled to {list(small)}")
@@ -202,3 +202,26 @@ def _adaptive_pool_gradient(call: Call) -> Tensor:
         lookups = (b.constant(x, INT32, (shape[axis],)) for x in itertools.zip_longest(*windows_at, fillvalue=-1))
         dx = functools.reduce(functools.partial(b.apply, "Add"), [b.gather(dx, x, axis) for x in lookups])
     return b.broadcast(dx, shape)
+
+
+@rule(
+    "MaxPool3DWithArgmax",
+    reads="ksize strides pads",
+    ignores="argmax_type",
+    fixed={"dilation": [1, 1, 1], "ceil_mode": False},
+)
+def _padded_max_pool(call: Call) -> Tensor:
+    """As `nn.MaxPool2d` calls it where it pads: on a depth of 1. It gives only the first result."""
+    b, x = call.b, call.tensor(0)
+    sizes, strides, pads = (call.integers(name)[-3:] for name in ("ksize", "strides", "pads"))
+    if (
+        len(x.shape) != 5
+        or (x.shape[2], sizes[0], pads[0]) != (1, 1, 0)
+        or len({*map(len, (sizes, strides, pads))}) != 1
+    ):
+        raise UnsupportedOpError("is defined only for a depth of 1")
+    x = b.transpose(b.reshape(x, (*x.shape[:2], *x.shape[3:])), (0, 2, 3, 1))
+    x = b.pad(x, (0, *pads[1:], 0), (0, *pads[1:], 0), lowest(x.dtype))
+    seen = windows(b, x, slides_of(x.shape, tuple(sizes[1:]), tuple(strides[1:]), (1, 1)))
+    greatest = b.reshape(b.reduce("ReduceMax", seen, (3, 4)), (*seen.shape[:3], x.shape[3]))
+    return b.reshape(b.transpose(greatest, (0, 3, 1, 2)), (x.shape[0], x.shape[3], 1, *seen.shape[1:3]))

@@ -58,7 +58,7 @@ def _resampled(b: Builder, x: Tensor, axis: int, taps: _Taps) -> Tensor:
 )
 def _resize(call: Call) -> Tensor:
     x, shape, is_gradient = image(call, 0), image_shape(call, call.shape), call.op.name.endswith("Grad")
-    if not is_known(*x.shape, *shape):
+    if not is_known(*x.shape[1:], *shape[1:]):
         raise UnknownSizeError
     if x.dtype != FLOAT32 or not all(0 < extent <= _LONGEST_AXIS for extent in (*x.shape[1:3], *shape[1:3])):
         raise UnsupportedOpError(f"is defined only on float32, with sides from 1 to {_LONGEST_AXIS}")

@@ -1,10 +1,11 @@
 """Slices, and their gradient."""
 
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
-from kbuild.description.builder import Builder, Pick, as_indices, every, with_extent
+from kbuild.description.builder import Builder, Pick, Span, as_indices, every, with_extent
 from kbuild.description.dtypes import INT32, INT64
 from kbuild.description.errors import InvalidOpError, UnsupportedOpError
 from kbuild.description.graph import UNKNOWN, Shape, Tensor
@@ -61,7 +62,11 @@ def _constant_picks(call: Call, first: int, shape: Shape) -> tuple[list[Pick], l
         end = None if cut.is_open_at_end else ends[cut.entry]
         if cut.shrinks:
             start = 0 if begin is None else begin + shape[axis] * (begin < 0)
-            picks[axis] = range(start, start + 1)
+            bounds = slice(start, start + 1, 1)
+            is_named = call.translation.names and not is_known(start, shape[axis])
+            picks[axis] = _span(call.b, shape[axis], bounds) if is_named else range(start, start + 1)
+        elif call.translation.names and not is_known(shape[axis], begin, end) and steps[cut.entry] == 1:
+            picks[axis] = _span(call.b, shape[axis], slice(begin, end, 1))
         else:
             picks[axis] = _picked(shape[axis], slice(begin, end, steps[cut.entry]))
     return picks, kept
@@ -83,15 +88,30 @@ def _picked(extent: int, bounds: slice) -> Pick:
     return None if is_whole and not is_known(extent) else range(extent)[bounds]
 
 
+def _span(b: Builder, extent: int, bounds: slice) -> Span:
+    """Python would cut a bound that is past the end. Here the sizes must leave room for it."""
+    start, stop = bounds.start or 0, bounds.stop
+    stop = extent if stop is None or (is_known(stop) and stop >= _OPEN_END) else stop
+    for back in (-bound for bound in (start, stop) if bound < 0):
+        b.can_fit(back, extent)
+    start, stop = (bound + extent if bound < 0 else bound for bound in (start, stop))
+    if not b.can_fit(stop, extent) or not b.can_fit(start + 1, stop):
+        raise UnknownSizeError
+    return Span(start, stop - start)
+
+
 @rule("Slice", reads="begin size")
 def _slice(call: Call) -> Tensor:
     x, begins, sizes = call.tensor(0), call.integers("begin", 1), call.integers("size", 2)
     bounds = zip(begins, sizes, x.shape)
-    picks = [
-        every(n) if (begin, size) == (0, -1) else range(begin, n if size == -1 else begin + size)
-        for begin, size, n in bounds
-    ]
-    return call.b.slice(x, picks)
+
+    def pick(begin: int, size: int, extent: int) -> Pick:
+        stop = extent if size == -1 else begin + size
+        if call.translation.names and not is_known(stop, extent):
+            return _span(call.b, extent, slice(begin, stop))
+        return every(extent) if (begin, size) == (0, -1) else range(begin, stop)
+
+    return call.b.slice(x, list(itertools.starmap(pick, bounds)))
 
 
 @rule("StridedSliceGrad", reads=_BOUNDS)
@@ -111,7 +131,7 @@ def _strided_slice_gradient(call: Call) -> Tensor:
     if not dy.size or not math.prod(shape):
         return b.full(shape, 0, dy.dtype)
     if all(x.value is not None for x in call.op.inputs[2:5]):
-        picks = [pick or range(0) for pick in _constant_picks(call, 2, shape)[0]]
+        picks = [pick if isinstance(pick, range) else range(0) for pick in _constant_picks(call, 2, shape)[0]]
         if any(len(x) != n or not 0 <= x[0] < extent for x, n, extent in zip(picks, dy.shape, shape)):
             raise InvalidOpError(f"its bounds do not pick {list(dy.shape)} out of {list(shape)}")
         if all(pick.step == 1 or len(pick) == 1 for pick in picks):

@@ -165,6 +165,6 @@ def _tracer(core: Any, compiler: Compiler) -> Tracer | None:
 
     try:
         return Tracer(core, compiler, compiler.plans) if compiler.plans else None
-    except (AttributeError, ValueError) as error:
-        print(f"kbuild: eager code will not be traced, since this MindSpore has changed: {error}", file=sys.stderr)
+    except (AttributeError, KeyError, ValueError) as error:
+        print(f"kbuild: eager code will not be traced, since this MindSpore lacks {error}", file=sys.stderr)
         return None

@@ -9,7 +9,7 @@ import re
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 from . import kbuild_callees as callees
@@ -46,13 +46,14 @@ class Listener(Protocol):
 
 
 class Intercepts:
-    def __init__(self, package: Any, core: Any, listener: Listener) -> None:
-        """Raises `AttributeError` if MindSpore lacks a name, and has then replaced nothing."""
+    def __init__(self, package: Any, core: Any, listener: Listener, fields: Iterable[tuple[str, Any]]) -> None:
+        """`fields` go on the class of tensors. Raises `AttributeError` if MindSpore lacks a name."""
         self._package, self._core, self._listener = package, core, listener
         self.undifferentiated: set[int] = set()  # the functions that have really run for a gradient still to come
         self.mixed_precisions = 0  # how many cells have really set one
         self._primitives: dict[int, tuple[Any, dict[str, Any], Callee, dict[Any, int]]] = {}
         self._run_dropout = package.ops.Dropout.__call__
+        self._fields = dict(fields)
         found = [*self._for_primitives(), *self._for_tensors(), *self._for_executor(), *self._for_others()]
         self._changes = [(owner, name, vars(owner).get(name, _MISSING), new) for owner, name, new in found]
         self._is_installed = False
@@ -153,7 +154,11 @@ class Intercepts:
             is_cpp = isinstance(member, types.MethodDescriptorType) and not hasattr(object, name)
             calls_cpp = isinstance(member, types.FunctionType) and "TensorPy_" in member.__code__.co_names
             if (is_cpp or calls_cpp or name == "contiguous") and name not in _ONLY_METADATA:
-                yield tensor, name, self._front(callees.of_method(name), member)
+                yield tensor, name, (front := self._front(callees.of_method(name), member))
+                front.__wrapped__ = _by_name(name) if is_cpp else member
+            elif isinstance(member, types.FunctionType) and not member.__module__.startswith("mindspore."):
+                raise AttributeError(f"its own Tensor.{name}, which was replaced before kbuild was attached")
+        yield from ((tensor, name, member) for name, member in self._fields.items() if name not in _OTHERS["Tensor"])
         yield tensor, "__init__", self._front(callees.callee("Tensor()", Role.ALONE), tensor.__init__, True)
 
     def _for_executor(self) -> Iterator[tuple[Any, str, Any]]:
@@ -202,6 +207,7 @@ class Intercepts:
                 raise AttributeError(class_name)
             for kind, name in ((kind, name) for kind in kinds for name in names):
                 member = inspect.getattr_static(kind, name)
+                member = self._fields.get(name, member) if member is vars(self._core.TensorPy).get(name) else member
                 role = Role.ALONE if name == "__init__" else Role.UNKNOWN
                 front: Callable[[Any], Any] = functools.partial(
                     self._front, callees.callee(f"{class_name}.{name}", role)
@@ -212,6 +218,15 @@ class Intercepts:
                     yield kind, name, property(getattr(member, "fget", member.__get__), front(member.__set__))
                 else:
                     yield kind, name, front(member)
+
+
+def _by_name(name: str) -> Any:
+    """What MindSpore's compiler reads in place of a method that the program has kept, as `add = Tensor.add` does."""
+
+    def method(tensor, *operands, **keywords):  # type: ignore[no-untyped-def]
+        return getattr(tensor, name)(*operands, **keywords)
+
+    return method
 
 
 def _family(kind: Any) -> Iterator[Any]:

@@ -124,7 +124,8 @@ class MindSpore:
     def around_eager_calls(self, around: Callable[..., Any], before_capture: Callable[[], None]) -> None:
         """`around` gets the cell or the differentiated function, what to call, and its arguments and keywords.
 
-        `before_capture` is called when the program asks MindSpore to capture a function by its bytecode or a trace.
+        `before_capture` is called when the program asks MindSpore to capture a function by its bytecode or a trace,
+        which would take the tracer for part of the program.
         """
         cell_class, (capture,), (tracer,) = (
             self.package.nn.Cell,

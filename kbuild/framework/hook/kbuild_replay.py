@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,18 +12,31 @@ from .kbuild_tape import Entry, Tape
 from .kbuild_tensors import Kind
 
 
+class Mode(enum.Enum):
+    FOR_GOOD = "as the program would have run them"
+    ALL_KEPT = "the same, and no result is freed"
+    PREVIEW = "changing nothing"
+
+
 def catch_up(tape: Tape) -> None:
     """The deferred results become real ones, with their gradients' history."""
+    changed = {slot: (x, x.array.copy()) for slot, x in tape.watched.items() if x.has_changed}
+    values, tape.is_waiting, tape.previews = dict(tape.inputs), False, {}
 
     def resolved(slot: int, tensor: Any) -> Any:
         deferred = tape.tensor_at(slot)
-        if slot in changed:  # through an array that the program was lent
-            tape.tensors.array_of(tensor)[...] = tape.tensors.array_of(changed[slot])
         return tensor if deferred is None else tape.tensors.resolve(deferred, tensor)
 
-    changed = tape.previews if tape.has_changed_arrays() else {}
-    tape.is_waiting, tape.previews = False, {}
-    _replay(tape, tape.entries, dict(tape.inputs), resolved, for_good=True)
+    # What the program has written through an array is undone, and done again at its place among the calls.
+    for slot, (watched, _) in changed.items():
+        if slot in tape.inputs:
+            watched.array[...] = watched.before
+    start = 0
+    for slot, (watched, after) in sorted(changed.items(), key=lambda pair: pair[1][0].calls):
+        _replay(tape, tape.entries[start : watched.calls], values, resolved, Mode.ALL_KEPT)
+        tape.tensors.wait()
+        start, tape.tensors.array_of(values[slot])[...] = watched.calls, after
+    _replay(tape, tape.entries[start:], values, resolved, Mode.FOR_GOOD)
 
 
 def preview(tape: Tape, tensor: Any) -> Any:
@@ -31,7 +45,7 @@ def preview(tape: Tape, tensor: Any) -> Any:
     if slot is None or not tape.is_waiting:
         return tensor
     values = tape.inputs | tape.previews | {x: tape.tensors.copy_of(tape.inputs[x]) for x in tape.updated}
-    _replay(tape, _needed_for(tape, slot), values, lambda slot, tensor: tensor, for_good=False)
+    _replay(tape, _needed_for(tape, slot), values, lambda slot, tensor: tensor, Mode.PREVIEW)
     tape.previews |= {x: value for x, value in values.items() if x not in tape.inputs}
     return values[slot]
 
@@ -52,21 +66,23 @@ def _needed_for(tape: Tape, slot: int) -> list[Entry]:
 
 
 def _replay(
-    tape: Tape, entries: list[Entry], values: dict[int, Any], take: Callable[[int, Any], Any], for_good: bool
+    tape: Tape, entries: list[Entry], values: dict[int, Any], take: Callable[[int, Any], Any], mode: Mode
 ) -> None:
     """`take` gets each result and its slot, and gives the tensor that later calls are to use."""
     last_uses = {slot: entry for entry in entries for slot in entry.step.operands}
     for entry in entries:
         callee, keys, names = entry.step.key
         given = [_value(tape, key, values, entry) for key in keys]
-        if callee.role is Role.IN_PLACE and not for_good:
+        if callee.role is Role.IN_PLACE and mode is Mode.PREVIEW:
             given[0] = given[0].copy()
         count = len(given) - len(names)
-        result = (tape.run if for_good else Entry.call)(entry, given[:count], dict(zip(names, given[count:])))
+        result = (Entry.call if mode is Mode.PREVIEW else tape.run)(
+            entry, given[:count], dict(zip(names, given[count:]))
+        )
         tensors = list(_new_results(entry.step.outline, result)) or given[: callee.role is Role.IN_PLACE]
         for slot, tensor in enumerate(tensors, entry.first_slot):
             values[slot] = take(slot, tensor)
-        for slot in (*entry.step.operands, *tape.results_of(entry)) if for_good else ():
+        for slot in (*entry.step.operands, *tape.results_of(entry)) if mode is Mode.FOR_GOOD else ():
             if last_uses.get(slot, entry) is entry:
                 values.pop(slot, None)
 

@@ -42,11 +42,11 @@ def address_of(library: ctypes.CDLL, symbol: str) -> int | None:
 
 
 class Runtime:
-    def __init__(self, image: bytes, table: str = _TABLE) -> None:
-        """Raises `OSError`. It must come before the kernels that are to use it."""
+    def __init__(self, image: bytes, table: str = _TABLE, is_shared: bool = True) -> None:
+        """Raises `OSError`. One that is shared must come before the kernels that are to find it."""
         self._file = os.memfd_create("kbuild-runtime")  # stays open, so that no other library gets the same path
         os.write(self._file, image)
-        self.library = ctypes.CDLL(f"/proc/self/fd/{self._file}", os.RTLD_GLOBAL)
+        self.library = ctypes.CDLL(f"/proc/self/fd/{self._file}", os.RTLD_GLOBAL if is_shared else os.RTLD_LOCAL)
         self.state = State.in_dll(self.library, table)
         self.state.release = address_of(self.library, "kbuild_release")
         self.state.allocate = address_of(self.library, "kbuild_allocate")

@@ -5,6 +5,7 @@ Only numbers and names made here go into the text. All else that the program gav
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -17,6 +18,10 @@ from .kbuild_tensors import Kind
 FUNCTION = "traced"
 _OPERATORS = {"__mod__": "%", "__pow__": "**", "__and__": "&", "__or__": "|", "__xor__": "^"}
 _OPERATORS |= {name: symbol for name, symbol in SYMBOLS.items() if name.startswith("__")}
+_BROADCASTS, _LOOKUPS = (
+    re.compile(r"(?i)broadcast\w*|expand(_?as)?"),
+    re.compile(r"(?i).*(gather|embedding|index|item).*"),
+)
 _PRECISIONS = {"FP16": "float16", "FP32": "float32", "BF16": "bfloat16"}
 
 
@@ -52,6 +57,12 @@ def source_of(tape: Tape, outputs: Collection[int], package: Any, records_histor
     return writer.finish()
 
 
+def twins_of(tape: Tape) -> dict[int, int]:
+    """The gradients that are only another name for an earlier one, as those of `a + b` are."""
+    aliases = (pair for entry in tape.entries if entry.step.key[0].name == "grad" for pair in entry.step.aliases)
+    return {slot: other for slot, other in aliases if tape.kinds[slot] == tape.kinds[other]}
+
+
 def _refuse_shared_memory(tape: Tape, outputs: Collection[int]) -> None:
     """A graph's values do not share memory, so no write may show in another tensor: neither now, nor later."""
     owners: dict[int, int] = {}
@@ -63,7 +74,10 @@ def _refuse_shared_memory(tape: Tape, outputs: Collection[int]) -> None:
             others = [x for x in (owner, *(x for x in owners if owners[x] == owner)) if x != slot]
             if any(x in tape.inputs or last_reads.get(x, 0) > number for x in others):
                 raise NoPlanError("writes in place into a tensor that has a view")
-        owners |= {slot: owners.get(other, other) for slot, other in entry.step.aliases}
+        if entry.step.key[0].name != "grad":
+            owners |= {slot: owners.get(other, other) for slot, other in entry.step.aliases}
+        if entry.step.aliases and _BROADCASTS.fullmatch(entry.step.key[0].name) and entry.first_slot in outputs:
+            raise NoPlanError("leaves the program with a broadcast view")
     kept = [owners.get(slot, slot) for slot in outputs]
     if len(set(kept)) < len(kept) or any(slot in tape.inputs for slot in kept):
         raise NoPlanError("leaves the program with a tensor and a view of it")
@@ -78,7 +92,8 @@ class _Writer:
             records_history,
         )
         self._names = {"grad": package.grad, "stop_gradient": package.ops.stop_gradient, "cast": package.ops.Cast()}
-        self._names["zeros_like"] = package.ops.ZerosLike()
+        self._names |= {"zeros_like": package.ops.ZerosLike(), "select": package.ops.Select()}
+        self._names["gather"] = package.ops.Gather()
         self._legend: list[str] = []
         self._blocks, self._precisions = [_Block()], list[Any]()
         self._functions: list[str] = []
@@ -145,16 +160,20 @@ class _Writer:
             if number not in self._used:  # the program may have used its shape, so the graph must show that it is fixed
                 self._sizes.append(size := f"s{slot}")
                 self._last_reads[size] = len(self._tape.entries)
-                yield _Line(f"{size} = {name}.size", [name], [size])
+                can_fail = _LOOKUPS.fullmatch(callee.name) and len(entry.step.operands) > 1  # and then it must run
+                yield _Line(f"{size} = {name}.size" + f", {name}" * bool(can_fail), [name], [size])
 
     def _expression(self, entry: Entry) -> str:
         callee, keys, names = entry.step.key
         is_cast = callee.role is not Role.UPDATE and callee.name not in ("Cast", "to", "type_as")
         precision = _PRECISIONS.get(self._precisions[-1]) if self._precisions and is_cast else None
         dtype = self._global(getattr(self._package, precision)) if precision else ""
+        if callee.name == "__getitem__" and type(keys[1]) is int and "Int" in str(self._tape.kinds[keys[1]].dtype):
+            return f"gather({self._operand(keys[0], '')}, {self._operand(keys[1], '')}, 0)"  # as in eager mode
         if callee.name in ("__getitem__", "__setitem__"):
             target, items = self._operand(keys[0], ""), keys[1][1] if _is_tuple(keys[1]) else None
-            index = "".join(f"{self._index(x)}, " for x in items) if items else self._index(keys[1])
+            extents = iter(self._tape.kinds[keys[0]].shape)
+            index = "".join(f"{self._index(x, extents)}, " for x in items) if items else self._index(keys[1], extents)
             return f"{target}[{index}]" if len(keys) == 2 else f"[{index}] = {self._operand(keys[2], '')}"
         texts = [self._operand(key, dtype) for key in keys]
         if symbol := callee.symbol if entry.number is not None else callee.is_method and _OPERATORS.get(callee.name):
@@ -175,7 +194,15 @@ class _Writer:
             receiver = self._package.ops.Dropout(receiver[0], self._dropouts, 1)
         return f"{self._global(receiver, callee.text)}({', '.join(texts)})"
 
-    def _index(self, key: Any) -> str:
+    def _index(self, key: Any, extents: Iterator[int]) -> str:
+        """`extents` are those of the axes that are yet to be indexed, as far as that is known."""
+        is_tensor = type(key) is int
+        if key == (type(...), ...) or (is_tensor and "Int" not in str(self._tape.kinds[key].dtype)):
+            list(extents)
+        extent = next(extents, None) if is_tensor or key[0] not in (type(None), bool) else None
+        if is_tensor and extent and str(self._tape.kinds[key].dtype).startswith("Int"):
+            name = self._operand(key, "")  # a graph counts a negative index from the end twice over
+            return f"select({name} < {-extent}, zeros_like({name}) + {extent}, {name})"
         if type(key) is tuple and key[0] is slice:
             return ":".join("" if x == (type(None), None) else self._operand(x, "") for x in key[1])
         return self._operand(key, "")

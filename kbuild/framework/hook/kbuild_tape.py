@@ -34,7 +34,7 @@ class Step:
         self.results = 0  # how many new slots it fills
         self.children: dict[Any, Step] = {}
         self.outline: Any = None  # of the result: a `Kind` for each new tensor, and otherwise as in a key
-        self.aliases: list[tuple[int, int]] = []  # a result's slot, and that of an operand whose memory it shares
+        self.aliases: list[tuple[int, int]] = []  # a result's slot, and an earlier one whose memory it shares
         self.trace: Any = None  # what the tracer knows of the tapes that ended here
 
 
@@ -49,6 +49,18 @@ class Entry(NamedTuple):
         return called(self.function, self.receiver, operands, keywords)
 
 
+class Watched(NamedTuple):
+    """An array over a tensor's memory, and what it held after so many of the tape's calls."""
+
+    array: Any
+    before: Any
+    calls: int
+
+    @property
+    def has_changed(self) -> bool:
+        return bool(self.array.tobytes() != self.before.tobytes())
+
+
 def called(function: Any, receiver: Any, operands: Any, keywords: dict[str, Any]) -> Any:
     return function(*operands, **keywords) if receiver is None else function(receiver, *operands, **keywords)
 
@@ -57,7 +69,7 @@ class Tape:
     def __init__(self, root: Step, tensors: Tensors, catch_up: Callable[[Tape], None]) -> None:
         self.tensors, self._catch_up, self.path, self.is_waiting = tensors, catch_up, [root], root.is_hot
         self.previews: dict[int, Any] = {}  # the values that were worked out ahead, by slot
-        self._lent: list[tuple[Any, bytes]] = []  # arrays over its tensors' memory, with what they held
+        self.watched: dict[int, Watched] = {}  # by slot
         self.entries: list[Entry] = []
         self.kinds: list[Kind] = []  # by slot
         self.inputs: dict[int, Any] = {}
@@ -79,12 +91,15 @@ class Tape:
     def results_of(self, entry: Entry) -> range:
         return range(entry.first_slot, entry.first_slot + entry.step.results)
 
-    def lend(self, array: Any) -> None:
-        self._lent.append((array, array.tobytes()))
+    def watch(self, lent: dict[int, Any]) -> None:
+        """The program has read a value, so it may now safely write into these arrays, or those behind its inputs."""
+        given = {slot: self.tensors.array_of(x) for slot, x in self.inputs.items() if not self.kinds[slot].is_parameter}
+        for slot, array in (given | lent).items():
+            if slot not in self.watched or not self.watched[slot].has_changed:
+                self.watched[slot] = Watched(array, array.copy(), len(self.entries))
 
     def has_changed_arrays(self) -> bool:
-        """Whether the program has written into a tensor behind the tape's back."""
-        return any(array.tobytes() != before for array, before in self._lent)
+        return any(x.has_changed for x in self.watched.values())
 
     def is_result(self, tensor: Any) -> bool:
         slot = self.slot_of(tensor)
@@ -143,7 +158,7 @@ class Tape:
 
     def _is_number(self, value: Any, other_key: Any) -> bool:
         """Whether it can be an input of the graph, so that a new value needs no new compile."""
-        is_number = type(value) in (int, float) or isinstance(value, np.floating)
+        is_number = isinstance(value, (float, np.floating)) or (type(value) is int and abs(value) < 2**63)
         return is_number and type(other_key) is int and self.kinds[other_key].dtype == self.tensors.float32
 
     def _step(self, key: Any) -> Step:
@@ -210,12 +225,15 @@ class Tape:
 
     def _deferred(self, outline: Any) -> Any:
         if type(outline) is Kind:
-            self._add(tensor := self.tensors.deferred(outline), outline)
+            tensor, reference = self.tensors.deferred(outline)
+            self._slots[id(tensor)] = len(self.kinds)
+            self.kinds.append(outline)
+            self._references.append(reference)
             return tensor
         if type(outline) is int:
             if (tensor := self._references[outline]()) is None:  # the program has dropped it, and now gets it back
-                tensor = self.tensors.deferred(self.kinds[outline])
-                self._references[outline], self._slots[id(tensor)] = weakref.ref(tensor), outline
+                tensor, self._references[outline] = self.tensors.deferred(self.kinds[outline])
+                self._slots[id(tensor)] = outline
             return tensor
         return outline[0](map(self._deferred, outline[1])) if outline[0] in (tuple, list) else outline[1]
 
@@ -236,12 +254,11 @@ class Tape:
         callee = step.key[0]
         is_told_by_key = callee.reads_only_kinds or not (entry.step.operands or entry.number is not None)
         step.outline = self._outline(result, is_told_by_key or callee.role in (Role.GRADIENT, Role.IN_PLACE))
-        if callee.role is not Role.GRADIENT:
-            memory_of = self.tensors.memory_of
-            owners = [(memory_of(x), self.slot_of(x)) for x in self.tensors.among(given)]
-            for slot in range(entry.first_slot, len(self.kinds)):
-                memory = memory_of(self._references[slot]())
-                step.aliases += [(slot, other) for known, other in owners if known == memory and other is not None]
+        operands = () if callee.role is Role.GRADIENT else self.tensors.among(given)
+        owners = {self.tensors.memory_of(x): slot for x in operands if (slot := self.slot_of(x)) is not None}
+        for slot in range(entry.first_slot, len(self.kinds)) if callee.name != "check_run" else ():
+            if (owner := owners.setdefault(self.tensors.memory_of(self.tensor_at(slot)), slot)) != slot:
+                step.aliases.append((slot, owner))
 
     def _outline(self, x: Any, may_be_plain: bool) -> Any:
         if isinstance(x, self.tensors.base):

@@ -40,13 +40,14 @@ class Tracer:
     def __init__(self, core: Any, compiler: Compiler, plans: Plans) -> None:
         """Raises `AttributeError` if this MindSpore lacks a name that is needed."""
         self._core, self._compiler, self._plans, self._mindspore = core, compiler, plans, plans.mindspore
-        self._tensors = Tensors(self._mindspore.package, core, self._mindspore.wait, self._demand)
+        self._tensors = Tensors(self._mindspore.package, core, self._mindspore.wait)
         self.tape: Tape | None = None
         self.checks = 0  # how many runs of each compiled trace are compared with eager ones, for `report`
         self.report: Callable[[str, str, int, str], None] | None = None  # a verdict's kind, graph, step and text
         self.around_runs: Callable[[str, Callable[[], Any]], Any] = lambda name, run: run()
-        self._intercepts: Intercepts | None = None
-        self._is_off, self._inside, self._owner = False, threading.Lock(), 0
+        self._intercepts = Intercepts(self._mindspore.package, core, self, self._tensors.fields(self._demand))
+        self._is_off, self._is_allowed, self._owner = False, False, 0
+        self._inside: dict[None, object] = {}  # holds a token while a call is traced, or a graph compiled or run
         self._tape_lock, self._busy = threading.RLock(), set[int]()  # the threads that are inside one of its calls
         self._roots = {records_history: Step(records_history) for records_history in (False, True)}
         self._sites: dict[Any, Site] = {}
@@ -55,82 +56,75 @@ class Tracer:
         self._is_hit = False
         self.counts, self._causes = Counter[str](), Counter[str]()
         self._mindspore.around_eager_calls(self._trace, self._turn_off)
+        self._intercepts.install()  # at once, since the program may keep what it finds on the class of tensors
         compiler.watchers.append(lambda graph: self._standing_aside())
-        around_graph_runs(core, self._around_graph)
+        around_graph_runs(core, lambda phase, inputs, run: self._alone(run, run))
         os.register_at_fork(before=self._end_own_tape, after_in_child=lambda: setattr(self, "_is_off", True))
         atexit.register(self._note_totals, os.getpid())
 
     def _trace(self, source: Any, function: Any, arguments: Any, keywords: Any) -> Any:
         """Stands around the call of a cell or of a gradient. `source` is the cell, or what is differentiated."""
-        if self._is_off or not self._inside.acquire(blocking=False):
+        if self._is_off or self._inside:
             return function(*arguments, **keywords)
+        return self._alone(
+            functools.partial(self._traced, source, function, arguments, keywords), function, arguments, keywords
+        )
+
+    def _alone(self, work: Callable[[], Any], otherwise: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        """Does the work if nothing else is traced or compiled. Unlike a lock, no Ctrl-C can leave it held."""
         try:
-            key, started = getattr(source, "__code__", type(source)), time.perf_counter()
-            site = self._site = self._sites.get(key) or self._sites.setdefault(key, Site(_name_of(source)))
-            self._is_hit, is_traced = False, site.is_due() and self._begin()
-            try:
-                result = function(*arguments, **keywords)
-            except BaseException:
-                self._end(may_compile=False)
-                raise
-            self._end()
-            if is_traced:
-                site.note(self._is_hit)
-            else:
-                self._budget.note_eager(time.perf_counter() - started)
-            return result
+            if self._inside.setdefault(None, work) is work:
+                return work()
         finally:
-            self._inside.release()
+            if self._inside.get(None) is work:
+                self._inside.clear()
+        return otherwise(*arguments, **keywords or {})
+
+    def _traced(self, source: Any, function: Any, arguments: Any, keywords: Any) -> Any:
+        key, started = getattr(source, "__code__", type(source)), time.perf_counter()
+        site = self._site = self._sites.get(key) or self._sites.setdefault(key, Site(_name_of(source)))
+        try:
+            self._is_hit, is_traced = False, site.is_due() and self._begin()
+            result = function(*arguments, **keywords)
+            self._end()
+        finally:
+            self._end(may_compile=False)
+        if is_traced:
+            site.note(self._is_hit)
+        else:
+            self._budget.note_eager(time.perf_counter() - started)
+        return result
 
     def _begin(self) -> bool:
         """Starts a tape, unless MindSpore is in a state that a tape would not show."""
         mindspore = self._mindspore
         if self._is_off or isinstance(threading.current_thread(), threading._DummyThread):  # one of MindSpore's own
             return False
-        if not mindspore.is_plainly_eager() or not (self._intercepts or self._install()):
+        if not mindspore.is_plainly_eager() or self._intercepts.mixed_precisions:
             return False
-        if self._intercepts and self._intercepts.mixed_precisions:
+        self._is_allowed = self._is_allowed or self._compiler.unwanted_ops() is not None
+        if not self._is_allowed:
+            self._turn_off()
             return False
         mindspore.wait()
         self._owner, self._open, self._started = threading.get_ident(), [], time.perf_counter()
         self.tape = Tape(self._roots[mindspore.records_history()], self._tensors, catch_up)
         return True
 
-    def _install(self) -> bool:
-        """It waits for the first eager call, so that a program in graph mode has nothing replaced."""
-        try:
-            if self._compiler.unwanted_ops() is not None:
-                self._intercepts = Intercepts(self._mindspore.package, self._core, self)
-                self._intercepts.install()
-        except (AttributeError, KeyError) as error:
-            self._causes[f"this MindSpore lacks {error}"] += 1
-        self._is_off = not self._intercepts
-        return not self._is_off
-
     def _turn_off(self) -> None:
-        """MindSpore's own captures of eager code would take the tracer for part of the program."""
         self._end_own_tape()
         self._is_off = True
-        if self._intercepts:
-            self._intercepts.remove()
+        self._intercepts.remove()
 
     @contextlib.contextmanager
     def _standing_aside(self) -> Iterator[None]:
-        has_lock = self._inside.acquire(blocking=False)
+        self._inside.setdefault(None, token := object())
         try:
-            with self._intercepts.removed() if self._intercepts and not self.tape else contextlib.nullcontext():
+            with contextlib.nullcontext() if self.tape else self._intercepts.removed():
                 yield
         finally:
-            if has_lock:
-                self._inside.release()
-
-    def _around_graph(self, phase: str, inputs: Any, run: Callable[[], Any]) -> Any:
-        if not self._inside.acquire(blocking=False):
-            return run()
-        try:
-            return run()
-        finally:
-            self._inside.release()
+            if self._inside.get(None) is token:
+                self._inside.clear()
 
     def _end_own_tape(self) -> None:
         if self.tape and self._owner == threading.get_ident():
@@ -171,6 +165,8 @@ class Tracer:
             if callee.role is not Role.READ and callee.role is not Role.ALONE and self._open:
                 tape.note_other_threads_use(self._tensors.among((operands, keywords)))
             return called(function, receiver, *self._for_other_thread((operands, keywords)))
+        if self._open and callee.name == "_JitExecutor.__call__" and operands[0].fn.__module__ == "mindspore.amp":
+            return operands[0].fn(*operands[1:], **keywords)  # a loss is scaled by a `jit` function of plain arithmetic
         with self._tape_lock:  # as in `_handling`, which would double the cost of a call
             self._busy.add(thread)
             try:
@@ -181,8 +177,7 @@ class Tracer:
                     return result
                 if self._open and self._can_preview(tape, callee, operands):
                     result = function(preview(tape, operands[0]), *operands[1:], **keywords)
-                    if callee.name == "asnumpy":
-                        tape.lend(result)
+                    tape.watch({tape.slot_of(operands[0]) or 0: result} if callee.name == "asnumpy" else {})
                     return result
                 if not self._must_end(tape, callee.role, (operands, keywords)):
                     return called(function, receiver, operands, keywords)
@@ -203,7 +198,6 @@ class Tracer:
         if role is Role.PURE or role is Role.DROPOUT or role is Role.SETTING:
             return "" if len(tape.entries) < _MOST_CALLS else f"it has more than {_MOST_CALLS:,} ops"
         if role is Role.GRADIENT:
-            assert self._intercepts
             earlier = self._intercepts.undifferentiated.intersection(map(id, operands[:2])).difference(self._open)
             return "a gradient's function ran before it" if earlier and callee.name in ("check_run", "grad") else ""
         if role is Role.IN_PLACE:
@@ -248,7 +242,7 @@ class Tracer:
             return
         trace = tape.path[-1].trace = tape.path[-1].trace or Trace()
         if tape.has_changed_arrays():
-            tape.flaw = "has a tensor that the program changes through `asnumpy`"
+            tape.flaw = "has a tensor that the program changes through an array"
         with self._handling():
             try:
                 if tape.is_waiting and tape.entries and not tape.flaw and self._ran_compiled(tape, trace):
@@ -257,6 +251,7 @@ class Tracer:
                     catch_up(tape)
             finally:
                 self.tape = None
+                self._tensors.forget_dropped()
         ops = sum(entry.step.key[0].role in RECORDED for entry in tape.entries)
         if may_compile and ops >= _FEWEST_OPS:
             self._mindspore.wait()
@@ -307,7 +302,6 @@ class Tracer:
 
     def _consider(self, tape: Tape, trace: Trace, ops: int) -> None:
         """The tape's calls have just run. Compiles them if that is due, and compares the two."""
-        assert self._intercepts
         if self._intercepts.mixed_precisions or not self._mindspore.is_plainly_eager():
             return
         live, compiled = tape.live_results(), trace.compiled

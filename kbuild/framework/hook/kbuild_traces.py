@@ -13,7 +13,7 @@ import numpy as np
 
 from .kbuild_callees import Role
 from .kbuild_plans import NoPlanError, Plans
-from .kbuild_source import FUNCTION, Source, source_of
+from .kbuild_source import FUNCTION, Source, source_of, twins_of
 from .kbuild_tape import Tape
 from .kbuild_tensors import Tensors
 
@@ -34,7 +34,7 @@ class CompiledTrace:
         source = source_of(tape, outputs, mindspore.package, records_history=tape.path[0].key)
         print(source.text) if os.getenv("DBG") == "2" else 0  # DBG
         self._inputs, self.outputs = source.inputs, frozenset(outputs)
-        self._order = source.outputs
+        self._order, self._twins = source.outputs, twins_of(tape)
         roles = [entry.step.key[0].role for entry in tape.entries]
         self._numbered = [number for number, entry in enumerate(tape.entries) if entry.number is not None]
         self._settings = [number for number, role in enumerate(roles) if role is Role.SETTING]
@@ -88,8 +88,11 @@ class CompiledTrace:
         """In place of the tape's waiting calls. Raises `UnfitError`, or `RuntimeError` where a kernel fails."""
         results, tensors, handed = self._results(tape, tape.inputs), self._tensors, set()
         for slot, deferred in live.items():
-            result = results[slot]
-            tensors.resolve(deferred, tensors.copy_of(result) if id(result) in handed else result)
+            if self._twins.get(slot) in live:
+                result = live[self._twins[slot]]
+            else:
+                result = tensors.copy_of(results[slot]) if id(results[slot]) in handed else results[slot]
+            tensors.resolve(deferred, result)
             handed.add(id(result))
         for number in self._settings:
             tape.entries[number].function(None)

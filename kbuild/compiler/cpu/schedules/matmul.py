@@ -157,7 +157,7 @@ class _Product:
 
             def one_panel(panel: Index, _: list[Value]) -> None:
                 column = self._first_column(plus(first_panel, panel))
-                factors = self._packed_panel(panel) if self.right else self._at(right, times(column, shape.b_columns))
+                factors = self._packed_panel(panel) if self.right else self._at(right, self._column_start(column))
                 sums = self._multiply(rows, factors, chunk)
                 place = _Place(plus(corner, column), height, self._columns_from(column))
                 if self.partial:
@@ -176,6 +176,14 @@ class _Product:
             count(code, 0, tiles, plan.packed_tiles, one_group)
         else:
             count(code, 0, tiles, 1, functools.partial(one_tile, 0))
+
+    def _column_start(self, column: Index) -> Index:
+        """In the right operand."""
+        shape = self.shape
+        if not shape.b_panel:
+            return times(column, shape.b_columns)
+        panels = Layout(((shape.columns // shape.b_panel, shape.b_panel * shape.a_depth.size), (shape.b_panel, 1)))
+        return locate(column, panels)
 
     def _at(self, pointer: Value, index: Index) -> Value:
         return self.code.offset(pointer, index, self.element)

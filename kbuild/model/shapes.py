@@ -1,0 +1,124 @@
+"""Works out the extents that MindIR leaves unknown, in terms of the model's inputs."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kbuild.description.builder import normal_axis, with_extent
+from kbuild.description.errors import UnsupportedOpError
+from kbuild.description.graph import UNKNOWN, Shape
+from kbuild.description.sizes import divides, is_known
+from kbuild.model.describing import inlined
+from kbuild.model.mindir import UNKNOWN_RANK
+from kbuild.model.operands import SIGNATURES
+from kbuild.model.values import Literal, Op, Tensor, Value
+
+
+def numbers_in(value: Value) -> list[Any]:
+    """Of an operand that is a constant, or is made of sizes."""
+    found = value.value if isinstance(value, Literal) else inlined(value) if isinstance(value, Tensor) else None
+    if found is None:
+        raise UnsupportedOpError("takes a size from a tensor's values")
+    return list(found) if isinstance(found, tuple | list) else [found]
+
+
+def _shape(op: Op, position: int = 0) -> Shape:
+    x = op.operands[position]
+    return x.type.shape if isinstance(x, Tensor) else ()
+
+
+def _reshaped(op: Op) -> Shape:
+    wanted, size = numbers_in(op.operands[1]), math.prod(_shape(op))
+    if UNKNOWN in wanted and not divides(-math.prod(wanted), size):
+        raise UnsupportedOpError(f"cannot cut every {list(_shape(op))} into {wanted}")
+    return tuple(size // -math.prod(wanted) if n == UNKNOWN else n for n in wanted)
+
+
+def _expanded(op: Op) -> Shape:
+    shape = _shape(op)
+    axis = normal_axis(numbers_in(op.operands[1])[0], len(shape) + 1)
+    return (*shape[:axis], 1, *shape[axis:])
+
+
+def _squeezed(op: Op) -> Shape:
+    shape = _shape(op)
+    axes = [normal_axis(axis, len(shape)) for axis in numbers_in(op.operands[1])]
+    if not axes and not is_known(*shape):
+        raise UnsupportedOpError("names no axis, so the rank of its result depends on the call")
+    return tuple(n for axis, n in enumerate(shape) if axis not in axes and (axes or n != 1))
+
+
+def _flattened(op: Op) -> Shape:
+    shape = _shape(op)
+    first, last = (normal_axis(numbers_in(x)[0], len(shape)) for x in op.operands[1:3]) if op.operands[1:] else (1, -1)
+    stop = last % len(shape) + 1
+    return (*shape[:first], math.prod(shape[first:stop]), *shape[stop:])
+
+
+def _broadcast(op: Op) -> Shape:
+    wanted = numbers_in(op.operands[1])
+    own = (1,) * (len(wanted) - len(_shape(op))) + _shape(op)
+    return tuple(extent if n == UNKNOWN else n for n, extent in zip(wanted, own))
+
+
+def _multiplied(op: Op) -> Shape:
+    left, right = _shape(op), _shape(op, 1)
+    rank = max(len(left), len(right)) - 2
+    batches = (((1,) * rank + x[:-2])[len(x[:-2]) :] for x in (left, right))
+    return (*(b if a == 1 else a for a, b in zip(*batches)), *left[-2:-1], *right[1:][-1:])
+
+
+def _counted(op: Op) -> Shape:
+    start, stop, step = (numbers_in(x)[0] for x in op.operands[:3])
+    if step != 1 or any(isinstance(x, float) for x in (start, stop)):
+        raise UnsupportedOpError("counts to an unknown size in other steps than 1")
+    return (stop - start,)
+
+
+def _listed(position: int) -> Callable[[Op], Shape]:
+    return lambda op: tuple(numbers_in(op.operands[position]))
+
+
+def _resized(op: Op) -> Shape:
+    return (*_shape(op)[:2], *numbers_in(op.operands[1]))
+
+
+# For the ops whose rules go by their declared result.
+_OF_RESULT: dict[str, Callable[[Op], Shape]] = {
+    "BatchMatMulExt": _multiplied,
+    "BroadcastTo": _broadcast,
+    "Conv2DTranspose": _listed(2),
+    "Dense": lambda op: (*_shape(op)[:-1], *_shape(op, 1)[:-1]),
+    "ExpandDims": _expanded,
+    "Flatten": _flattened,
+    "FlattenExt": _flattened,
+    "MatMulExt": _multiplied,
+    "Range": _counted,
+    "Reshape": _reshaped,
+    "ResizeBilinearV2": _resized,
+    "ResizeNearestNeighborV2": _resized,
+    "Squeeze": _squeezed,
+    **dict.fromkeys(("FillV2", "Ones", "Zeros"), _listed(0)),
+}
+_KEEPING_RANK = (["."], [".", "."], [".", "#"])  # as signatures
+_KEEPING_AXES = ("AdaptiveAvgPool2D", "GroupNorm", "LSTM", "Split", "SplitWithSize")
+
+
+def told_by_operands(op: Op, declared: Sequence[Shape]) -> list[Shape]:
+    """The shapes of its results, with UNKNOWN left where its rule will tell. Raises `UnsupportedOpError`."""
+    if op.name in _OF_RESULT and (UNKNOWN in declared[0] or declared[0] == UNKNOWN_RANK):
+        return [_OF_RESULT[op.name](op)]
+    if UNKNOWN_RANK in declared:
+        if op.name in ("GatherNd", "Tile", "Unstack") or SIGNATURES.get(op.name, ["."]) not in _KEEPING_RANK:
+            raise UnsupportedOpError("has a result of unknown rank")
+        declared = [(UNKNOWN,) * max(len(_shape(op, n)) for n in range(len(op.operands)))] * len(declared)
+    if op.name not in _KEEPING_AXES:
+        return list(declared)
+    shape = _shape(op)
+    if op.name == "Split":
+        axis, parts = (numbers_in(x)[0] for x in op.operands[1:3])
+        shape = with_extent(shape, axis := normal_axis(axis, len(shape)), shape[axis] // parts)
+    if op.name == "SplitWithSize":
+        axis = normal_axis(numbers_in(op.operands[2])[0], len(shape))
+        return [with_extent(shape, axis, n) for n in numbers_in(op.operands[1])]
+    return [tuple(own if n == UNKNOWN else n for n, own in zip(x, (*shape, *(1,) * len(x)))) for x in declared]

@@ -1,0 +1,1 @@
+"""Turns an exported model into one kernel and its weights."""
