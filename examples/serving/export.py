@@ -38,6 +38,7 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("models", nargs="+", choices=MODELS)
 parser.add_argument("--size", choices=("small", "realistic"), default="small")
 parser.add_argument("--weights", metavar="FILE", help="by default they are random")
+parser.add_argument("--keep-weights", action="store_true", help="also put the parameters, in order, into the .npz")
 arguments = parser.parse_args()
 ms.set_context(mode=ms.GRAPH_MODE)
 for name in arguments.models:
@@ -50,4 +51,6 @@ for name in arguments.models:
     for number, request in enumerate(example.requests(random, size)):
         arrays |= {f"{number}.input{position}": x for position, x in enumerate(request)}
         arrays[f"{number}.output"] = exported(*map(ms.Tensor, request)).asnumpy().copy()
+    if arguments.keep_weights:
+        arrays |= {f"weight{n}": x.asnumpy() for n, x in enumerate(net.get_parameters())}
     np.savez(name, **arrays)

@@ -78,7 +78,6 @@ def _finish(model: _Model, folder: Path) -> None:
 
 
 def _prepared(path: str, settings: Settings, dims: Mapping[str, int] | None) -> _Model | Unreadable:
-    from kbuild.compiler.cpu.target import HOST_ARCH
     from kbuild.description import canonical
     from kbuild.model.errors import ModelError
     from kbuild.runtime import model_format, services
@@ -93,12 +92,9 @@ def _prepared(path: str, settings: Settings, dims: Mapping[str, int] | None) -> 
         document, weights = prepare(path, name, dims or {}, 32 if target.vector_bytes == 64 else 16)
     except ModelError as error:
         return Unreadable(path, str(error))
-    facts = document["model"]
-    side_files, facts["runtimeFile"] = {facts["weightsFile"]: weights}, ""
-    if target.arch == HOST_ARCH:  # elsewhere the model runs on OpenMP's threads
-        runtime = services.library(model_format.TABLE)
-        facts["runtimeFile"] = f"{name}.{hashlib.sha256(runtime).hexdigest()[:16]}.runtime"
-        side_files[facts["runtimeFile"]] = runtime
+    facts, runtime = document["model"], services.library(model_format.TABLE, target.arch)
+    facts["runtimeFile"] = f"{name}.{hashlib.sha256(runtime).hexdigest()[:16]}.runtime"
+    side_files = {facts["weightsFile"]: weights, facts["runtimeFile"]: runtime}
     facts["mark"] = f"kbuild_model_{canonical.digest(document)[:16]}"
     text = Text(json.dumps(document, separators=(",", ":")).encode(), path)
     return _Model(name, text, facts["weightsFile"], side_files)

@@ -50,8 +50,7 @@ class Model:
         self._state_positions = [position for position, x in enumerate(model["weights"]) if x["isState"]]
         self._addresses = self.table_of(self._weights)
         try:
-            runtime_file = path.with_name(model["runtimeFile"]) if model["runtimeFile"] else None
-            self._callbacks = ctypes.addressof(_runtime(_checked(runtime_file)).state) if runtime_file else 0
+            self._callbacks = ctypes.addressof(_runtime(_checked(path.with_name(model["runtimeFile"]))).state)
             self._library = load_library(image)
         except OSError as error:
             raise KbuildError(f"{path} does not load: {error}") from None

@@ -7,6 +7,7 @@ import ctypes
 
 from kbuild.compiler.cpu import syscalls
 from kbuild.compiler.cpu.entry_points import RUNTIME_TABLE
+from kbuild.compiler.cpu.target import HOST_ARCH
 from kbuild.compiler.llvm.builder import Code, Value
 from kbuild.compiler.llvm.index_math import Index, count
 from kbuild.framework.hook.kbuild_runtime import KEPT_BLOCKS, Block, Event
@@ -18,7 +19,7 @@ _HEADER_BYTES = 64  # ahead of a block: its slot, or null if it is not kept, and
 _CLOCK_MONOTONIC = 1
 
 
-def library(table: str = RUNTIME_TABLE) -> bytes:
+def library(table: str = RUNTIME_TABLE, arch: str = HOST_ARCH) -> bytes:
     def define(code: Code) -> dict[str, str]:
         services = _Services(code)
         Threads(code).define()
@@ -27,7 +28,7 @@ def library(table: str = RUNTIME_TABLE) -> bytes:
         code.function("void @observe(ptr %plan, i64 %steps)", services.observe)
         return {f"kbuild_{name}": name for name in ("launch", "call", "allocate", "release", "observe")}
 
-    return library_with_state(define, table)
+    return library_with_state(define, table, arch=arch)
 
 
 class _Services(StateAccess):

@@ -15,10 +15,13 @@ STATE, RAISER, OWN_WORD = range(3)
 
 
 def library_with_state(
-    define: Callable[[Code], Mapping[str, str]], table: str = RUNTIME_TABLE, own_word: str = ""
+    define: Callable[[Code], Mapping[str, str]],
+    table: str = RUNTIME_TABLE,
+    own_word: str = "",
+    arch: str = target.HOST_ARCH,
 ) -> bytes:
     """`define` writes the functions, and gives the one for each exported symbol. `own_word` names more data."""
-    code = Code(target.LEAST[target.HOST_ARCH])
+    code = Code(target.LEAST[arch])
     code.lines.append(f"@{_REFERENCES} = external hidden constant i64")
     symbols = define(code)
     linked = link(codegen.object_code(code.text(), code.target), end_symbol=_REFERENCES)

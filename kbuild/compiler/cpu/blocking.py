@@ -15,6 +15,7 @@ _MOST_KEPT_BYTES = 1 << 20
 _CHUNK_DEPTH = 256
 _LONGEST_CHAIN = 4096  # a longer sum is made in chunks, to keep it accurate
 _STRIP_BYTES_IF_LEFT_IS_PACKED = 1 << 19  # each strip copies the left operand again, so few strips are best
+_STRIP_BYTES_IN_PANELS = 1 << 16
 
 
 class Tile(NamedTuple):
@@ -70,6 +71,8 @@ def choose_blocking(shape: Contraction, size: int, target: Target, right_repeats
     room, panel_row = target.cache_bytes, tile.columns * size
     if right_repeats and (whole := depth * hint(panels) * panel_row) <= _MOST_KEPT_BYTES:
         room = max(room, whole)
+    if shape.b_panel:
+        return _for_panels(shape, tile, size)
     jump = abs(likely.a_depth.last_stride) * size
     packs_left = tile.is_even and shape.a_rows.last_stride == 1 and depth * jump > _FIRST_CACHE_BYTES
     packs_left = packs_left and jump * min(hint(panels), 4) >= 2048
@@ -91,9 +94,17 @@ def choose_blocking(shape: Contraction, size: int, target: Target, right_repeats
     )
     packs_right = tile.height > 1 or depth * likely.columns > _TINY_PRODUCT
     packs_right = tile.overhangs_columns or (packs_right and (shape.b_columns != 1 or not is_near))
-    packs_right = packs_right and not shape.b_panel
     packed_tiles = min(hint(tiles), packed_rows // tile.height) if packs_left else 0
     return Blocking(tile, tiles, panels, strip, run, chunk_runs, chunk_steps, chunks, band, packs_right, packed_tiles)
+
+
+def _for_panels(shape: Contraction, tile: Tile, size: int) -> Blocking:
+    """The weights lie as they are read. Narrow strips let the next one come from memory while this one is used."""
+    tiles, panels = _tile_counts(shape, tile)
+    depth = shape.a_depth
+    run = depth.axes[-1][0]
+    strip = _even_part(panels, max(1, _STRIP_BYTES_IN_PANELS // (depth.size * tile.columns * size)))
+    return Blocking(tile, tiles, panels, strip, run, depth.size // run, run, 1, tiles, False, 0)
 
 
 def _even_part(whole: int, most: int) -> int:

@@ -208,7 +208,7 @@ def _adaptive_pool_gradient(call: Call) -> Tensor:
     "MaxPool3DWithArgmax",
     reads="ksize strides pads",
     ignores="argmax_type",
-    fixed={"dilation": [1, 1, 1], "ceil_mode": False},
+    fixed={"dilation": [1, 1, 1], "ceil_mode": False, "format": "NCDHW"},
 )
 def _padded_max_pool(call: Call) -> Tensor:
     """As `nn.MaxPool2d` calls it where it pads: on a depth of 1. It gives only the first result."""

@@ -31,7 +31,7 @@ from kbuild.compiler.llvm.target import Target
 from kbuild.description.dtypes import INT64
 from kbuild.description.sizes import hint, is_known
 
-_LINE_BYTES = 64
+_LINE_BYTES, _FETCHING_TILES = 64, 4
 
 Sums = list[Value]  # a tile's vectors, row after row
 
@@ -158,7 +158,7 @@ class _Product:
             def one_panel(panel: Index, _: list[Value]) -> None:
                 column = self._first_column(plus(first_panel, panel))
                 factors = self._packed_panel(panel) if self.right else self._at(right, self._column_start(column))
-                sums = self._multiply(rows, factors, chunk)
+                sums = self._multiply(rows, factors, chunk, self._ahead(right, first_panel, tile, panel))
                 place = _Place(plus(corner, column), height, self._columns_from(column))
                 if self.partial:
                     self._add_to_partial(plus(times(tile, plan.strip), panel), sums, chunk, place)
@@ -176,6 +176,14 @@ class _Product:
             count(code, 0, tiles, plan.packed_tiles, one_group)
         else:
             count(code, 0, tiles, 1, functools.partial(one_tile, 0))
+
+    def _ahead(self, right: Value, first_panel: Index, tile: Index, panel: Index) -> Value | None:
+        """A strip's first few tiles each fetch a part of the next strip of weights."""
+        if not self.shape.b_panel:
+            return None
+        strip, size = self.plan.strip, self.shape.a_depth.size * self.tile.columns
+        part = plus(times(least(as_value(self.code, tile), _FETCHING_TILES - 1), strip), panel)
+        return self._at(right, plus(times(plus(first_panel, strip), size), times(part, size // _FETCHING_TILES)))
 
     def _column_start(self, column: Index) -> Index:
         """In the right operand."""
@@ -331,7 +339,8 @@ class _Product:
 
     # A tile
 
-    def _multiply(self, rows: list[Value], right: Value, chunk: _Chunk) -> Sums:
+    def _multiply(self, rows: list[Value], right: Value, chunk: _Chunk, ahead: Value | None) -> Sums:
+        """It fetches what lies from `ahead` on into the cache, as it goes."""
         code, element, shape, height = self.code, self.element, self.shape, self.tile.height
         row_step, left_step = (1, height) if self.left else (shape.a_rows.last_stride, shape.a_depth.last_stride)
         right_step = len(self.starts) * self.width if self.right else shape.b_depth
@@ -351,6 +360,10 @@ class _Product:
 
             def one_step(step: Index, sums: Sums) -> Sums:
                 vectors, along = factors(self._at(rights, times(step, right_step))), times(step, left_step)
+                if ahead:
+                    vector_memory.prefetch(
+                        self._at(ahead, times(plus(done, step), self.tile.columns // _FETCHING_TILES))
+                    )
                 places = [self._at(row, along) for row in lefts]
                 places += [self._at(places[0], row * row_step) for row in range(len(places), height)]
                 scalars = (code.load(place, element).splat(self.width) for place in places)
