@@ -13,6 +13,7 @@ import time
 
 import mindspore as ms
 import numpy as np
+from lengths import lengths
 
 MODELS = ("digits", "bert", "tagger", "unet", "oscillator")
 
@@ -21,14 +22,16 @@ parser.add_argument("models", nargs="+", choices=MODELS)
 parser.add_argument("--size", choices=("small", "realistic"), default="small")
 parser.add_argument("--steps", type=int, default=5)
 parser.add_argument("--jit", action="store_true")
+parser.add_argument("--lengths", action="store_true", help="for bert: cut each batch to a length of its own")
 arguments = parser.parse_args()
 for name in arguments.models:
     ms.set_seed(1)
     model = importlib.import_module(name)
     step, arrays = model.make(np.random.default_rng(0), **model.SIZES[arguments.size])
     step = ms.jit(step) if arguments.jit else step
-    batch, losses, seconds = [ms.Tensor(array) for array in arrays], [], []
-    for _ in range(arguments.steps):
+    losses, seconds = [], []
+    for length in lengths(arrays[0].shape[-1], arguments.steps) if arguments.lengths else [None] * arguments.steps:
+        batch = [ms.Tensor(arrays[0][..., :length].copy()), *map(ms.Tensor, arrays[1:])]
         started = time.perf_counter()
         losses.append(float(step(*batch).asnumpy()))
         seconds.append(time.perf_counter() - started)

@@ -13,7 +13,7 @@ from kbuild.framework.tally import Tally
 from kbuild.framework.unfused import names_of_layer
 from kbuild.model.errors import ModelError, UnorderedError
 from kbuild.model.mindir import read_model
-from kbuild.model.plan import VERSION, Planned, plan_of
+from kbuild.model.plan import VERSION, Planned, plan_for_any_sizes, plan_of
 from kbuild.model.values import Op
 from kbuild.store import files
 
@@ -28,6 +28,7 @@ def answer(request: bytes, globs: Sequence[str], build: Build, tally: Tally) -> 
     heading, _, mindir = request.partition(b"\n")
     folder, unwanted_ops, is_traced = (json.loads(heading)[key] for key in ("folder", "unwanted", "is_traced"))
     plan: dict[str, Any]
+    shapes, hints = json.loads(heading).get("shapes"), json.loads(heading).get("hints")
 
     def is_asked_for(names: Sequence[str]) -> bool:
         matching = [glob for glob in globs if any(fnmatch.fnmatchcase(name, glob) for name in names)]
@@ -45,7 +46,7 @@ def answer(request: bytes, globs: Sequence[str], build: Build, tally: Tally) -> 
     except ModelError as error:
         return json.dumps({"refusal": str(error)}).encode()
     try:
-        planned = plan_of(model, is_unwanted)
+        planned = plan_for_any_sizes(model, shapes, hints, is_unwanted) if hints else plan_of(model, is_unwanted)
         if names := [name for name in planned.descriptions if is_asked_for([name])]:
             for name in names:
                 tally.add("left unfused", f"{folder}/{name}")

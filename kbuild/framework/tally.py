@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from kbuild.framework.hook.kbuild_link import NO_PLAN, TRACES
+from kbuild.framework.hook.kbuild_link import EACH_SIZE, NO_PLAN, TRACES
 
 _FUSION_OFF = "graph-kernel fusion was off, and --fuse turns it on"
 _NO_GRAPH = "no graph was compiled: the program called no cell, no gradient and no mindspore.jit function"
@@ -73,6 +73,8 @@ def _shares(events: dict[str, list[Any]]) -> Iterator[str]:
         yield f"{fused:,} of {fused + refusals.total():,} ops are in kernels" + f" ({named}{more})" * bool(named)
     if causes := [note.removeprefix(NO_PLAN) for note in events["note"] if note.startswith(NO_PLAN)]:
         yield f"a graph was left to MindSpore's pass, since it {causes[0]}"
+    if causes := [note.removeprefix(EACH_SIZE) for note in events["note"] if note.startswith(EACH_SIZE)]:
+        yield f"a step needs a compile for each size, since it {causes[0]}"
     if traces := [json.loads(note.removeprefix(TRACES)) for note in events["note"] if note.startswith(TRACES)]:
         compiled, eager = (sum(trace[position] for trace in traces) for position in (0, 1))
         why = "".join([f" ({cause})" for trace in traces for cause in trace[2]][:1])

@@ -2,10 +2,10 @@
 
 import collections
 import struct
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kbuild.description import canonical
+from kbuild.description import canonical, named_sizes
 from kbuild.description.sizes import is_known
 from kbuild.model.values import Constant, Op, Result, Tensor
 
@@ -43,8 +43,10 @@ def inlined(x: Tensor) -> list[Any] | None:
     return list(struct.unpack(f"<{len(raw) // size}{formats[size % len(formats)]}", raw))
 
 
-def describe(ops: Sequence[Op], wanted: Container[Tensor], first: Sequence[Tensor] = ()) -> Kernel:
-    """The results that are in `wanted` become its outputs. Its inputs start with `first`."""
+def describe(
+    ops: Sequence[Op], wanted: Container[Tensor], first: Sequence[Tensor] = (), hints: Mapping[str, int] | None = None
+) -> Kernel:
+    """The results that are in `wanted` become its outputs. Its inputs start with `first`. `hints` are for its sizes."""
     writer = _Writer()
     for x in first:
         writer.read(x)
@@ -58,6 +60,7 @@ def describe(ops: Sequence[Op], wanted: Container[Tensor], first: Sequence[Tenso
         declared = [writer.current[last.writes[0]] | {"shape": [1]} if last.writes else writer.current[outputs[0]]]
     document = {"op": "", "process": "cpu", "version": 2, "input_desc": [[x] for x in writer.inputs.values()]}
     document |= {"op_desc": writer.ops, "output_desc": declared}
+    document |= {named_sizes.KEY: dict(hints)} if hints else {}
     commonest = collections.Counter(op.name for op in ops).most_common(_MOST_NAMED_OPS)
     number = int(canonical.digest(document)[:32], 16) % 10**30
     document["op"] = f"Fused_{'_'.join(name for name, _ in commonest)}_{number:030}"

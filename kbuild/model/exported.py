@@ -1,26 +1,27 @@
-"""Reads an exported model as one list of ops, whose shapes are in terms of its inputs' unknown extents.
+"""Reads a graph as one list of ops, whose shapes are in terms of its inputs' unknown extents.
 
 Calls are inlined, and what the graph works out from shapes is worked out here.
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kbuild.description import canonical, named_sizes, sizes
+from kbuild.description import canonical, sizes
 from kbuild.description.errors import DescriptionError, InvalidOpError, UnsupportedOpError
 from kbuild.description.graph import UNKNOWN, Shape
 from kbuild.description.translate import Translation
 from kbuild.model import dataflow, mindir
 from kbuild.model.describing import describe
 from kbuild.model.errors import ModelError
+from kbuild.model.functors import FUNCTORS
 from kbuild.model.in_place import without_writes_into_results
-from kbuild.model.operands import SIGNATURES, SIGNATURES_WHEN_SERVED, WRITTEN_OPERANDS
+from kbuild.model.operands import SIGNATURES, SIGNATURES_FOR_ANY_SIZES, WRITTEN_OPERANDS
 from kbuild.model.ordering import Ordering
 from kbuild.model.scalars import ON_SCALARS, ON_SHAPES, Undecided
-from kbuild.model.shapes import told_by_operands
-from kbuild.model.spelling import spelled
-from kbuild.model.values import Closure, Literal, Op, Result, Storage, Tensor, Value, leaves, new_value
+from kbuild.model.shapes import numbers_in, told_by_operands
+from kbuild.model.spelling import drawing, spelled
+from kbuild.model.values import Closure, Literal, Op, Pack, Result, Storage, Tensor, Value, leaves, new_value
 
 _DEEPEST_CALL, _LIKELY_BATCH, _LIKELY_LENGTH = 100, 1, 64
 _AS_TENSORS, _FROM_TENSORS = ("ScalarToTensor", "TupleToTensor"), ("TensorToScalar", "TensorToTuple")
@@ -29,7 +30,7 @@ _AS_TENSORS, _FROM_TENSORS = ("ScalarToTensor", "TupleToTensor"), ("TensorToScal
 class Exported(NamedTuple):
     inputs: dict[str, Storage]
     ops: list[Op]
-    outputs: list[Tensor]
+    result: Value
     hints: dict[str, int]  # a likely value for each unknown size
     limits: list[tuple[int, int]]  # the first of each is at most the second
 
@@ -38,8 +39,13 @@ class _EqualSizesError(Exception):
     """Two sizes meet, so the inputs must be read again with one for both."""
 
 
-def read_exported(model: Any, dims: Mapping[str, int], parameters: list[Storage]) -> Exported:
-    """`dims` fixes unknown extents, by `input.axis`. `parameters` stand for the graph's. Raises `ModelError`."""
+def read_exported(
+    model: Any, dims: Mapping[str, int], parameters: list[Storage], given_shapes: Sequence[Shape] = ()
+) -> Exported:
+    """`dims` fixes unknown extents, by `input.axis`. `given_shapes` stand for those that the inputs declare.
+
+    Raises `ModelError`.
+    """
     names = [str(x.name).rpartition(":")[2] for x in model.graph.input]
     kinds = [mindir.input_type(x, allows_unknown=True) for x in model.graph.input]
     types = [kind for kind in kinds if isinstance(kind, mindir.TensorType)]
@@ -55,6 +61,7 @@ def read_exported(model: Any, dims: Mapping[str, int], parameters: list[Storage]
             f"cannot take --dim {strangers[0]}: its unknown sizes are {', '.join(axes) or 'none'}, each at least 1"
         )
     shapes = [_symbolic(kind.shape, position, name, dims) for position, (name, kind) in enumerate(zip(names, types))]
+    shapes = list(given_shapes or shapes)
     while True:
         inputs = {name: Storage(mindir.TensorType(x, kind.dtype)) for name, x, kind in zip(names, shapes, types)}
         try:
@@ -62,6 +69,40 @@ def read_exported(model: Any, dims: Mapping[str, int], parameters: list[Storage]
         except _EqualSizesError as meeting:
             atom, size = meeting.args
             shapes = [tuple(sizes.substituted(extent, {atom: size}) for extent in shape) for shape in shapes]
+
+
+def needed(ops: Sequence[Op], outputs: Collection[Value]) -> list[Op]:
+    """Those that lead to an output or a write. A refused one has no spelling, and counts by all that it uses."""
+    wanted, kept = set(outputs), []
+    for op in reversed(ops):
+        if op.writes or not wanted.isdisjoint((*leaves(op.result), *(op.spelling.results if op.spelling else ()))):
+            kept.append(op)
+            wanted.update(op.spelling.reads() if op.spelling else op.uses())
+    return kept[::-1]
+
+
+def accepted(exported: Exported) -> list[Op]:
+    """The ops that matter, each with a refusal if it cannot be in a kernel."""
+    ops = needed(exported.ops, list(leaves(exported.result)))
+    used = {*leaves(exported.result), *(x for op in ops for x in (op.spelling.reads() if op.spelling else op.uses()))}
+    for op in ops:
+        if not op.refusal and any(x in used for x in leaves(op.result) if x not in op.spelling.results):
+            op.refusal = "has a result that is read"
+    return ops
+
+
+def ranges_of(exported: Exported) -> dict[str, list[int | None]]:
+    """For each size its least and its greatest value, by the limits that are about it alone."""
+    ranges: dict[str, list[Any]] = {name: [1, None] for name in exported.hints}
+    for smaller, larger in exported.limits:
+        terms = dict(sizes.terms_of(larger - smaller))
+        spare = terms.pop((), 0)
+        for atoms, factor in terms.items() if len(terms) == 1 else ():
+            if (known := ranges.get("*".join(atom.text for atom in atoms))) and factor > 0:
+                known[0] = max(known[0], -(spare // factor))
+            elif known:
+                known[1] = min(known[1] or spare, spare // -factor)
+    return ranges
 
 
 def _symbolic(shape: Shape, position: int, name: str, dims: Mapping[str, int]) -> Shape:
@@ -99,12 +140,9 @@ class _Reader:
         result, _ = self._call(Closure(0, []), list(self._inputs.values()), [], 0)
         self._ordering.order_uses(self._ops)
         result = without_writes_into_results(self._ops, result, self._ordering.precedes)
-        outputs = [x for x in leaves(result) if isinstance(x, Tensor)]
-        if not outputs or len(outputs) < len(list(leaves(result))):
-            raise ModelError("returns something that is not a tensor")
         for op in self._ops:
             op.spelling = None if op.refusal else spelled(op, _SIGNATURES)  # its operands may have been renamed
-        return Exported(self._inputs, self._ops, outputs, self._hints, self._limits)
+        return Exported(self._inputs, self._ops, result, self._hints, self._limits)
 
     def _call(self, callee: Value, arguments: list[Value], waits_for: list[str], depth: int) -> tuple[Value, str]:
         """Gives the result, and its name in the ordering."""
@@ -131,7 +169,7 @@ class _Reader:
             if not name:
                 values[node.name], last = self._call(operands[0], operands[1:], earlier, depth + 1)
                 self._ordering.add(prefix + node.name, [last], None)
-            elif value := self._structure(name, operands, node):
+            elif value := self._structure(name, attributes, operands, node):
                 values[node.name] = value
                 self._ordering.add(prefix + node.name, earlier, None)
             else:
@@ -139,11 +177,13 @@ class _Reader:
                 values[node.name] = self._add(op, prefix + node.name, earlier)
         return value_of(graph.output[0].name), prefix + graph.output[0].name
 
-    def _structure(self, name: str, operands: list[Value], node: Any) -> Value | None:
+    def _structure(self, name: str, attributes: dict[str, Any], operands: list[Value], node: Any) -> Value | None:
         """The value of a node that needs no kernel."""
         literals = [x.value for x in operands if isinstance(x, Literal)]
         if name in ON_SHAPES and operands and isinstance(operands[0], Tensor):
             return Literal(ON_SHAPES[name](operands[0].type.shape), None)
+        if name == "ShapeCalc":
+            return _calculated(attributes, [self._numbers.get(x, x) for x in operands])
         if name in _FROM_TENSORS and operands[0] in self._numbers:
             return self._numbers[operands[0]]
         if name == "Switch" and literals and len(operands) == 3:
@@ -215,8 +255,8 @@ class _Reader:
         op.spelling, op.writes = spelled(op, _SIGNATURES), writes
         if not op.spelling:
             return "has operands that its rule does not know"
-        document = describe([op], op.spelling.results).document
-        document[named_sizes.KEY] = self._hints
+        op.spelling = drawing(op.spelling) if op.name == "Dropout" else op.spelling
+        document = describe([op], op.spelling.results, (), self._hints).document
         key = canonical.digest(document)
         if key not in self._inferred:
             self._inferred[key] = self._translated(document, op.spelling.name)
@@ -241,7 +281,22 @@ class _Reader:
         return translation.unsupported.partition(f"{name}' ")[2] or translation.unsupported, shapes
 
 
-_SIGNATURES = SIGNATURES | SIGNATURES_WHEN_SERVED
+_SIGNATURES = SIGNATURES | SIGNATURES_FOR_ANY_SIZES
+
+
+def _calculated(attributes: dict[str, Any], operands: list[Value]) -> Literal:
+    def given(x: Value, is_shape: bool) -> Any:
+        if isinstance(x, Pack):
+            return [given(item, is_shape) for item in x.items]
+        if isinstance(x, Literal):
+            return () if is_shape and not isinstance(x.value, tuple | list) else x.value
+        return x.type.shape if is_shape and isinstance(x, Tensor) else numbers_in(x)
+
+    name = str(attributes.get("functor")).removeprefix("ShapeCalc_")
+    try:
+        return Literal(FUNCTORS[name](*map(given, operands, attributes["only_depend_shape"])), None)
+    except (LookupError, TypeError, InvalidOpError, UnsupportedOpError):
+        raise ModelError(f"has a gradient that works out shapes by {name[:80]}, which kbuild does not know") from None
 
 
 def _takes_sizes(op: Op, position: int) -> bool:

@@ -94,7 +94,7 @@ def type_of(attribute: Any, allows_unknown: bool = False) -> Type:
     if attribute.type in (Kind.CSR_TENSOR, Kind.COO_TENSOR, Kind.ROW_TENSOR):
         raise ModelError("has a sparse tensor")
     if attribute.type in (Kind.TUPLE, Kind.LIST):
-        if attribute.seq_info.is_dyn_len:
+        if attribute.seq_info.is_dyn_len and not allows_unknown:
             raise ModelError("has a sequence of unknown length")
         return SequenceType(tuple(type_of(x, allows_unknown) for x in attribute.values), attribute.type == Kind.LIST)
     return TOKEN if attribute.type in (Kind.MEMORY_ORDER, Kind.OUTPUT_ORDER) else OPAQUE
@@ -116,6 +116,8 @@ def constant_of(attribute: Any) -> Any:
         return [*attribute.floats, *attribute.doubles, attribute.f if kind == Kind.FLOAT else attribute.d][0]
     if kind == Kind.STRING:
         return (attribute.strings[0] if attribute.strings else attribute.s).decode(errors="replace")
+    if kind == Kind.FUNCTOR:
+        return str(attribute.functor.name)
     if kind == Kind.TENSORS and len(attribute.tensors) == 1 and attribute.tensors[0].HasField("raw_data"):
         data = Data(tensor_type(attribute.tensors[0]), attribute.tensors[0].raw_data)
         if len(data.raw) != data.type.nbytes:

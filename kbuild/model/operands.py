@@ -52,6 +52,7 @@ _SIGNATURES = {
     ". #": "Divs InplaceDivs InplaceMuls Muls PowTensorScalar RemainderTensorScalar",
     ". =": "EqScalar LessScalar",
     ". . ?": "Dense",
+    "_ _": "Ones Zeros",
     ". _ _": "FlattenExt",
     ". diagonal": "Triu",
     ". num_groups . . eps": "GroupNorm",
@@ -81,14 +82,13 @@ _SIGNATURES = {
     ". . . . . begin_norm_axis begin_params_axis": "LayerNormGrad",
 }
 SIGNATURES = {name: signature.split() for signature, names in _SIGNATURES.items() for name in names.split()}
-# What only an exported model has, or may have: ops on its sizes, and one whose second result no rule gives.
-SIGNATURES_WHEN_SERVED = {
+# What only a graph that is one kernel may have: ops on its sizes, and one whose second result no rule gives.
+SIGNATURES_FOR_ANY_SIZES = {
     "BroadcastTo": [".", "_"],
     "MaxPool3DWithArgmax": ["."],
-    "Ones": ["_", "_"],
     "Range": [".", "_", ".", "_"],
     "ScalarToTensor": [".", "_"],
-    "Zeros": ["_", "_"],
+    "TupleToTensor": [".", "_"],
 }
 FIRST_RESULT_ONLY = {"MaxPool3DWithArgmax"}
 ONLY_ON_FLOATS = {"DivMod"}  # MindSpore truncates a quotient of integers through float32
@@ -117,6 +117,7 @@ RULE_NAMES = {
     "ScalarToTensor": "Cast",
     "SplitWithSize": "Split",
     "SubScalar": "SubExt",
+    "TupleToTensor": "Cast",
 }
 
 # The positions of the operands that an op writes. Its rule gives their new values as its last results.

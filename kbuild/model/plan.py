@@ -18,17 +18,21 @@ import base64
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from kbuild.description import named_sizes
+from kbuild.description.sizes import extents_in, is_known
 from kbuild.model.dataflow import functions_of
 from kbuild.model.describing import describe
 from kbuild.model.errors import ModelError
+from kbuild.model.exported import accepted, ranges_of, read_exported
 from kbuild.model.grouping import groups_of, reads_of
-from kbuild.model.mindir import Unread
+from kbuild.model.mindir import Unread, tensor_type
 from kbuild.model.remainders import remainder_of
+from kbuild.model.scalars import Undecided
 from kbuild.model.scratch import Scratch
-from kbuild.model.spelling import Speller
+from kbuild.model.spelling import Speller, drawing
 from kbuild.model.values import (
     Choice,
     Closure,
@@ -62,7 +66,41 @@ def plan_of(model: Any, is_unwanted: Callable[[Op], bool] = lambda op: False) ->
         used = {*leaves(function.result), *(x for op in function.ops for x in op.uses())}
         for op in (op for op in function.ops if op.name):
             speller.decide(op, used)
-    main, shared = functions[0], _Shared(model, speller.generators, is_flat=len(functions) == 1)
+    return _written(model, functions, speller.generators, {})
+
+
+def plan_for_any_sizes(
+    model: Any, shapes: Sequence[Sequence[Any]], hints: Mapping[str, int], is_unwanted: Callable[[Op], bool]
+) -> Planned:
+    """One kernel for a graph of unknown sizes. `shapes` has its inputs', with names such as `n0_1` from `hints`.
+
+    In the plan, `{"size": text}` stands for each number that depends on them. Raises `ModelError`.
+    """
+    names = named_sizes.names_in({named_sizes.KEY: dict(hints)})
+    given = [tuple(named_sizes.with_values(list(shape), names)) for shape in shapes]
+    parameters = [Storage(tensor_type(x)) for x in model.graph.parameter]
+    graph = read_exported(model, {}, parameters, given)
+    if [x.type.shape for x in graph.inputs.values()] != given or any(
+        len(extents_in(b - a)) > 1 for a, b in graph.limits
+    ):
+        raise ModelError("takes only some pairs of sizes")
+    ops, generators = accepted(graph), {}
+    for op in ops:
+        if op.refusal or is_unwanted(op):
+            raise ModelError(f"has the op {op.name[:80]}, which {op.refusal or 'was left unfused, as asked'}")
+        if op.name == "Dropout":
+            seeds = [op.spelling.attributes[name] for name in ("Seed0", "Seed1")]
+            op.spelling = drawing(op.spelling)
+            generators[op.spelling.writes[0]] = seeds
+    function = Function(list(graph.inputs.values()), parameters, ops, graph.result)
+    planned = _written(model, [function], generators, graph.hints)
+    return planned._replace(plan=planned.plan | {"sizes": ranges_of(graph)})
+
+
+def _written(
+    model: Any, functions: list[Function], generators: dict[Tensor, list[int]], hints: Mapping[str, int]
+) -> Planned:
+    main, shared = functions[0], _Shared(model, generators, len(functions) == 1 and not hints, hints)
     inputs = list(leaves(Pack([*main.inputs, *main.parameters])))
     given = [x for x in inputs if isinstance(x, Storage)]
     if len(given) < len(inputs):
@@ -93,14 +131,20 @@ def _constants(functions: list[Function]) -> list[Constant]:
 
 
 def _type(x: Tensor) -> list[Any]:
-    return [list(x.type.shape), x.type.dtype.name]
+    return [list(map(_number, x.type.shape)), x.type.dtype.name]
+
+
+def _number(value: Any) -> Any:
+    return value if is_known(value) else {"size": str(value)}
 
 
 class _Shared:
     """What all of a plan's functions refer to."""
 
-    def __init__(self, model: Any, generators: dict[Tensor, list[int]], is_flat: bool) -> None:
-        self.model, self._generators, self.is_flat = model, generators, is_flat
+    def __init__(
+        self, model: Any, generators: dict[Tensor, list[int]], is_flat: bool, hints: Mapping[str, int]
+    ) -> None:
+        self.model, self._generators, self.is_flat, self.hints = model, generators, is_flat, hints
         self.descriptions: dict[str, bytes] = {}
         self.remainders: list[dict[str, Any]] = []
         self.kept: list[dict[str, Any]] = []  # the tensors that live as long as the plan
@@ -129,7 +173,7 @@ class _FunctionWriter:
     def write(self) -> dict[str, Any]:
         function = self._function
         inputs = self._tree(Pack([*function.inputs, *function.parameters]))
-        groups = list(groups_of(function.ops))
+        groups = [function.ops] if self._shared.hints and function.ops else list(groups_of(function.ops))
         last_read = {x: number for number, group in enumerate(groups) for op in group for x in reads_of(op)}
         steps = []
         for number, group in enumerate(groups):
@@ -156,7 +200,8 @@ class _FunctionWriter:
         return self._slots[value]
 
     def _kernel(self, ops: list[Op], wanted: Container[Tensor]) -> dict[str, Any]:
-        document, inputs, outputs = describe(ops, wanted)
+        sized = [x for x in self._function.inputs if isinstance(x, Tensor) and self._shared.hints]
+        document, inputs, outputs = describe(ops, wanted, sized, self._shared.hints)
         self._shared.descriptions[document["op"]] = json.dumps(document, separators=(",", ":")).encode()
         placed = [[self._slot(x), *_type(x), self._offset(x)] for x in outputs]
         return {"kernel": document["op"], "inputs": list(map(self._slot, inputs)), "outputs": placed}
@@ -202,11 +247,11 @@ class _FunctionWriter:
 
 
 def _literal_tree(constant: Any, is_for_program: bool) -> Any:
-    if isinstance(constant, Unread):
+    if isinstance(constant, Unread | Undecided):
         raise ModelError("passes on a constant that is not a number")
     if isinstance(constant, tuple | list):
         trees = [_literal_tree(item, is_for_program) for item in constant]
         return {"list": trees} if isinstance(constant, list) else trees
     if is_for_program and isinstance(constant, float) and float(f"{constant:.6g}") != constant:
         raise ModelError("returns a Python float")  # 0.1 or 0.10000000149, by MindSpore's release
-    return {"value": constant}
+    return {"value": _number(constant)}

@@ -19,7 +19,9 @@ _MESSAGES = {
     "13 ref_key string, 16 compression_type int32",
     "Place": "1 location string, 2 offset int64, 3 length int64",
     "Attribute": "1 name string, 2 f float, 3 i int64, 4 d double, 5 s bytes, 8 floats float*, 9 doubles double*, "
-    "10 ints int64*, 11 strings bytes*, 12 tensors Tensor*, 16 type int32, 17 values Attribute*, 18 seq_info Sequence",
+    "10 ints int64*, 11 strings bytes*, 12 tensors Tensor*, 16 type int32, 17 values Attribute*, 18 seq_info Sequence, "
+    "19 functor Functor",
+    "Functor": "2 name string",
     "Sequence": "1 is_dyn_len bool",
 }
 # By the number that both a tensor's `data_type` and a scalar attribute's `type` use.
@@ -45,6 +47,7 @@ class Kind(enum.IntEnum):
     CSR_TENSOR = 30
     COO_TENSOR = 31
     ROW_TENSOR = 32
+    FUNCTOR = 38
     SCALAR = 39
 
 

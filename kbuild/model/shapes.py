@@ -75,6 +75,12 @@ def _counted(op: Op) -> Shape:
     return (stop - start,)
 
 
+def _summed(op: Op) -> Shape:
+    shape, (keeps_axes, skips) = _shape(op), (numbers_in(x)[0] for x in op.operands[2:4])
+    axes = [normal_axis(axis, len(shape)) for axis in numbers_in(op.operands[1])] or range(0 if skips else len(shape))
+    return tuple(1 if axis in axes else n for axis, n in enumerate(shape) if keeps_axes or axis not in axes)
+
+
 def _listed(position: int) -> Callable[[Op], Shape]:
     return lambda op: tuple(numbers_in(op.operands[position]))
 
@@ -92,12 +98,16 @@ _OF_RESULT: dict[str, Callable[[Op], Shape]] = {
     "ExpandDims": _expanded,
     "Flatten": _flattened,
     "FlattenExt": _flattened,
+    "GatherDGradV2": _shape,
     "MatMulExt": _multiplied,
     "Range": _counted,
+    "ReduceSum": _summed,
     "Reshape": _reshaped,
     "ResizeBilinearV2": _resized,
     "ResizeNearestNeighborV2": _resized,
     "Squeeze": _squeezed,
+    "StridedSliceGrad": _listed(1),
+    "UnsortedSegmentSum": lambda op: (*numbers_in(op.operands[2]), *_shape(op)[len(_shape(op, 1)) :]),
     **dict.fromkeys(("FillV2", "Ones", "Zeros"), _listed(0)),
 }
 _KEEPING_RANK = (["."], [".", "."], [".", "#"])  # as signatures
@@ -109,9 +119,10 @@ def told_by_operands(op: Op, declared: Sequence[Shape]) -> list[Shape]:
     if op.name in _OF_RESULT and (UNKNOWN in declared[0] or declared[0] == UNKNOWN_RANK):
         return [_OF_RESULT[op.name](op)]
     if UNKNOWN_RANK in declared:
-        if op.name in ("GatherNd", "Tile", "Unstack") or SIGNATURES.get(op.name, ["."]) not in _KEEPING_RANK:
+        is_simple = SIGNATURES.get(op.name, ["."]) in _KEEPING_RANK and op.name not in ("GatherNd", "Tile", "Unstack")
+        if not is_simple and op.name not in ("AddN", "Cast", "MaskedFill", "MaskedFillScalar", "Select"):
             raise UnsupportedOpError("has a result of unknown rank")
-        declared = [(UNKNOWN,) * max(len(_shape(op, n)) for n in range(len(op.operands)))] * len(declared)
+        declared = [(UNKNOWN,) * max(len(x.type.shape) for x in op.uses() if isinstance(x, Tensor))] * len(declared)
     if op.name not in _KEEPING_AXES:
         return list(declared)
     shape = _shape(op)

@@ -38,7 +38,7 @@ class Speller:
         elif not (spelling := spelled(op, SIGNATURES)):
             op.refusal = "has operands that its rule does not know"
         else:
-            op.spelling = _drawing(spelling) if op.name == "Dropout" else spelling
+            op.spelling = drawing(spelling) if op.name == "Dropout" else spelling
             op.refusal = self._refusal(op)
             if op.refusal:
                 op.spelling = None
@@ -107,7 +107,7 @@ def _as_constant(operand: Value) -> dict[str, Any] | None:
     return None
 
 
-def _drawing(dropout: Spelling) -> Spelling:
+def drawing(dropout: Spelling) -> Spelling:
     """Each Dropout has a generator of its own, whose state the plan keeps."""
     state = Storage(TensorType((1,), INT64))
     attributes = {name: value for name, value in dropout.attributes.items() if name not in ("Seed0", "Seed1")}

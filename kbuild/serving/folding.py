@@ -35,18 +35,6 @@ def made_up(like: Op, name: str, operands: Sequence[Any], kind: TensorType | Res
     return op
 
 
-def needed(ops: Sequence[Op], outputs: Collection[Tensor]) -> list[Op]:
-    """Those that lead to an output or a write. A refused one has no spelling, and counts by all that it uses."""
-    wanted: set[Any] = set(outputs)
-    kept = []
-    for op in reversed(ops):
-        results = op.spelling.results if op.spelling else getattr(op.result, "items", [op.result])
-        if op.writes or not wanted.isdisjoint(results):
-            kept.append(op)
-            wanted.update(op.spelling.reads() if op.spelling else op.uses())
-    return kept[::-1]
-
-
 def folded(ops: Sequence[Op], outputs: Collection[Tensor]) -> Iterator[Op]:
     """The ops that are left once each one on constants alone has been evaluated."""
     known: dict[Any, Constant] = {}

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,12 +9,12 @@ from typing import Any, NamedTuple
 
 from safetensors.numpy import save
 
-from kbuild.description import named_sizes, sizes
+from kbuild.description import sizes
 from kbuild.model import mindir, weights
 from kbuild.model.describing import Spelling, describe
 from kbuild.model.errors import ModelError
-from kbuild.model.exported import Exported, read_exported
-from kbuild.model.values import Constant, Op, Result, Storage, Tensor
+from kbuild.model.exported import Exported, accepted, needed, ranges_of, read_exported
+from kbuild.model.values import Constant, Op, Result, Storage, Tensor, leaves
 from kbuild.runtime.model_format import VERSION
 from kbuild.serving import folding
 from kbuild.serving.packing import packed
@@ -37,9 +36,12 @@ def prepare(path: str, name: str, dims: Mapping[str, int], panel_width: int) -> 
         Storage(mindir.tensor_type(x)._replace(parameter=x.name.rpartition(":")[2])) for x in model.graph.parameter
     ]
     exported = read_exported(model, dims, storages)
+    returned = [x for x in leaves(exported.result) if isinstance(x, Tensor)]
+    if not returned or len(returned) < len(list(leaves(exported.result))):
+        raise ModelError("returns something that is not a tensor")
     first_values = {x: Constant(x.type, raw, ()) for x, raw in zip(storages, values.values())}
     del model, values
-    ops, outputs = _with_own_outputs(_accepted(exported), exported.outputs)
+    ops, outputs = _with_own_outputs(_accepted(exported), returned)
     written = {x for op in ops for x in op.writes}
     if names := [name for name, x in exported.inputs.items() if x in written]:
         raise ModelError(f"writes into its input {names[0]!r}; keep what it changes in a Parameter")
@@ -49,16 +51,16 @@ def prepare(path: str, name: str, dims: Mapping[str, int], panel_width: int) -> 
     state = {x: first_values[x] for x in storages if x in written}
     del first_values
     ops = list(folding.folded(ops, outputs))
-    ops = folding.needed(list(packed(list(folding.without_batch_norms(ops, outputs)), panel_width)), outputs)
-    document, inputs, _ = describe(ops, outputs, first=list(exported.inputs.values()))
+    ops = needed(list(packed(list(folding.without_batch_norms(ops, outputs)), panel_width)), outputs)
+    document, inputs, _ = describe(ops, outputs, list(exported.inputs.values()), exported.hints)
     stored = [state.get(x, x) for x in inputs[len(exported.inputs) :]]  # type: ignore[call-overload]
     file, keys, digest = _safetensors(stored)
-    document |= {"op": name} | ({named_sizes.KEY: exported.hints} if exported.hints else {})
+    document["op"] = name
     document["model"] = {
         "version": VERSION,
         "inputs": [{"name": key, **_stated(x)} for key, x in exported.inputs.items()],
         "outputs": list(map(_stated, outputs)),
-        "sizes": {name: _range_of(name, exported) for name in exported.hints},
+        "sizes": ranges_of(exported),
         "weightsFile": f"{name}.{digest[:16]}.safetensors",
         "weightsDigest": digest,
         "weights": [{"name": key, "isState": x in state} for key, x in zip(keys, inputs[len(exported.inputs) :])],
@@ -73,14 +75,10 @@ def _can_fail(name: str) -> bool:
 
 def _accepted(exported: Exported) -> list[Op]:
     """The ops that matter. Raises `ModelError` with all of them that no rule takes."""
-    ops, places = folding.needed(exported.ops, exported.outputs), defaultdict[tuple[str, str], list[str]](list)
-    used = {*exported.outputs, *(x for op in ops for x in op.uses())}
+    ops, places = accepted(exported), defaultdict[tuple[str, str], list[str]](list)
     for op in ops:
-        results = getattr(op.result, "items", [op.result])
         if op.name == "Dropout":
             op.refusal = "draws random numbers; call `set_train(False)` before the export"
-        elif not op.refusal and any(x in used for x in results if x not in op.spelling.results):
-            op.refusal = "has a result that is read"
         if op.refusal:
             places[op.name, op.refusal].append(op.place)
     if places:
@@ -110,22 +108,6 @@ class _NoPlace:
 
 def _stated(x: Tensor) -> dict[str, Any]:
     return {"dtype": x.type.dtype.name, "shape": [n if sizes.is_known(n) else str(n) for n in x.type.shape]}
-
-
-def _range_of(name: str, exported: Exported) -> list[int | None]:
-    """The least and the greatest value, by the limits that are about this size alone."""
-    least, greatest = 1, math.inf
-    for smaller, larger in exported.limits:
-        terms = dict(sizes.terms_of(larger - smaller))
-        spare = terms.pop((), 0)
-        for atoms, factor in terms.items() if len(terms) == 1 else ():
-            if [atom.text for atom in atoms] == [name]:
-                least, greatest = (
-                    (max(least, -(spare // factor)), greatest)
-                    if factor > 0
-                    else (least, min(greatest, spare // -factor))
-                )
-    return [least, None if greatest == math.inf else int(greatest)]
 
 
 def _safetensors(stored: list[Constant]) -> tuple[bytes, list[str], str]:

@@ -1,5 +1,7 @@
 """The example image models in PyTorch, so that ONNX Runtime gets them as its users would."""
 
+import itertools
+
 import numpy as np
 import torch
 from torch import nn
@@ -23,7 +25,7 @@ class Residual(nn.Module):
 def resnet():
     yield from (*layer(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
     widths = (64, 64, 64, 128, 128, 256, 256, 512, 512)
-    for before, after in zip(widths, widths[1:]):
+    for before, after in itertools.pairwise(widths):
         layers = [*layer(before, after, 3, after // before), nn.ReLU(), *layer(after, after, 3)]
         yield from (Residual(layers, layer(before, after, 1, 2) if after > before else ()), nn.ReLU())
     yield from (nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000))

@@ -4,6 +4,7 @@ Its generator is C++'s `minstd_rand0`. Draw number n is `state * 16807^n mod (2^
 its own from two short tables of powers.
 """
 
+import functools
 import itertools
 import math
 
@@ -13,10 +14,11 @@ from kbuild.description.errors import InvalidOpError, UnsupportedOpError
 from kbuild.description.graph import Shape, Tensor
 from kbuild.description.rules.call import Call, rule
 from kbuild.description.rules.state import assign, stands_for_operand
-from kbuild.description.sizes import UnknownSizeError, is_known
+from kbuild.description.sizes import hint, is_known
 
 _MODULUS, _MULTIPLIER = 2**31 - 1, 16807
 _LONGEST_TABLE = 1 << 17
+_RADIX, _PLACES = 512, 4  # a power whose exponent is unknown is looked up digit by digit
 
 
 def _times(b: Builder, left: Tensor, right: Tensor) -> Tensor:
@@ -28,6 +30,13 @@ def _times(b: Builder, left: Tensor, right: Tensor) -> Tensor:
 
 
 def _powers(b: Builder, first: int, step: int, shape: Shape) -> Tensor:
+    """The multiplier to the power of `first + step * n`, for each element's number n."""
+    if not is_known(first, step, *shape):
+        numbers = b.reshape(b.iota((math.prod(shape),), 0, INT64), shape)
+        exponents = b.apply("Add", b.apply("Mul", numbers, step), first)
+        digits = (b.apply("And", b.apply("Div", exponents, _RADIX**place), _RADIX - 1) for place in range(_PLACES))
+        tables = (_powers(b, 0, _RADIX**place, (_RADIX,)) for place in range(_PLACES))
+        return functools.reduce(functools.partial(_times, b), (b.gather(*pair, 0) for pair in zip(tables, digits)))
     start, factor = (pow(_MULTIPLIER, exponent, _MODULUS) for exponent in (first, step))
     powers = itertools.accumulate(range(math.prod(shape) - 1), lambda x, _: x * factor % _MODULUS, initial=start)
     return b.constant(list(powers), UINT32, shape)
@@ -39,11 +48,10 @@ def _dropout(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     b, (x, state), keep = call.b, call.tensors(2), convert(call.number("keep_prob"), FLOAT32)
     if not 0 < keep <= 1 or state.size != 1:
         raise InvalidOpError("needs a 'keep_prob' above 0 and at most 1, and a state of one element")
-    if not is_known(*x.shape):
-        raise UnknownSizeError
-    axis = min(range(len(x.shape)), key=lambda axis: math.prod(x.shape[:axis]) + math.prod(x.shape[axis:]))
+    likely = tuple(map(hint, x.shape))
+    axis = min(range(len(likely)), key=lambda axis: math.prod(likely[:axis]) + math.prod(likely[axis:]))
     rows, columns = (*x.shape[:axis], *(1,) * (len(x.shape) - axis)), x.shape[axis:]
-    if x.dtype not in (FLOAT32, FLOAT64) or not x.size or math.prod(rows) + math.prod(columns) > _LONGEST_TABLE:
+    if x.dtype not in (FLOAT32, FLOAT64) or not x.size or hint(math.prod(rows) + math.prod(columns)) > _LONGEST_TABLE:
         raise UnsupportedOpError("is defined only on float32 and float64, with no axis that is empty or very long")
     state = b.cast(state, UINT32)
     draws = _times(b, _times(b, state, _powers(b, 0, math.prod(columns), rows)), _powers(b, 1, 1, columns))

@@ -10,7 +10,7 @@ from kbuild.description.dtypes import INT32, INT64
 from kbuild.description.errors import InvalidOpError, UnsupportedOpError
 from kbuild.description.graph import UNKNOWN, Shape, Tensor
 from kbuild.description.rules.call import Call, rule
-from kbuild.description.sizes import UnknownSizeError, is_known
+from kbuild.description.sizes import UnknownSizeError, is_known, surely_at_least
 
 _OPEN_END = 2**31 - 1  # MindSpore writes this, or more, for the end of an axis whose size it does not know
 _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
@@ -118,7 +118,7 @@ def _slice(call: Call) -> Tensor:
 def _strided_slice_gradient(call: Call) -> Tensor:
     """The pass sends bounds of several entries as inputs, not as constants. Then each element looks up its own."""
     b, dy, shape = call.b, call.tensor(0), call.declared_shape
-    if UNKNOWN in shape or not is_known(*dy.shape):
+    if UNKNOWN in shape or not (is_known(*dy.shape) or call.translation.names):
         raise UnknownSizeError
     begins, steps = (b.cast(as_indices(call.tensor(position)), INT64) for position in (2, 4))
     if begins.shape != steps.shape or len(steps.shape) != 1:
@@ -130,7 +130,7 @@ def _strided_slice_gradient(call: Call) -> Tensor:
     dy = b.reshape(dy, tuple(extents.get(axis, 1) if axis in cuts else n for axis, n in enumerate(shape)))
     if not dy.size or not math.prod(shape):
         return b.full(shape, 0, dy.dtype)
-    if all(x.value is not None for x in call.op.inputs[2:5]):
+    if is_known(*shape, *dy.shape) and all(x.value is not None for x in call.op.inputs[2:5]):
         picks = [pick if isinstance(pick, range) else range(0) for pick in _constant_picks(call, 2, shape)[0]]
         if any(len(x) != n or not 0 <= x[0] < extent for x, n, extent in zip(picks, dy.shape, shape)):
             raise InvalidOpError(f"its bounds do not pick {list(dy.shape)} out of {list(shape)}")
@@ -138,6 +138,8 @@ def _strided_slice_gradient(call: Call) -> Tensor:
             return b.pad(dy, [pick[0] for pick in picks], [n - 1 - pick[-1] for pick, n in zip(picks, shape)])
     places = {}
     for axis, cut in cuts.items():
+        if not is_known(shape[axis]) and dy.shape[axis] == shape[axis] and call.integers("strides", 4)[cut.entry] == 1:
+            continue  # it is kept whole
         begin, step = (b.take(x, 0, range(cut.entry, cut.entry + 1)) for x in (begins, steps))
         places[axis] = _places(b, shape[axis], cut, begin, step)
     return _spread(b, dy, shape, places)
@@ -158,17 +160,17 @@ def _places(b: Builder, extent: int, cut: _Cut, begin: Tensor, step: Tensor) -> 
 def _spread(b: Builder, dy: Tensor, shape: Shape, places: dict[int, Tensor]) -> Tensor:
     """An axis that keeps one position needs only a mask. The others are looked up together."""
     masks, indices = [], []
-    several = [axis for axis in places if dy.shape[axis] > 1]
+    several = [axis for axis in places if dy.shape[axis] != 1]
     first, stop = (several[0], several[-1] + 1) if several else (0, 0)
     size = math.prod(dy.shape[first:stop])
-    dtype = INT32 if size * len(shape) < 2**31 else INT64
+    dtype = INT32 if surely_at_least(2**31 - 1, size * len(shape)) else INT64
     for axis, extent in enumerate(shape):
         if first <= axis < stop:
             place = places.get(axis) or b.iota((extent,), 0, INT64)
             is_inside = b.apply("And", b.apply("GreaterEqual", place, 0), b.apply("Less", place, dy.shape[axis]))
             index = b.select(is_inside, b.apply("Mul", place, math.prod(dy.shape[axis + 1 : stop])), -size)
             indices.append(b.reshape(b.cast(index, dtype), with_extent((1,) * (stop - first), axis - first, extent)))
-        elif axis in places and extent > 1:
+        elif axis in places and extent != 1:
             masks.append(b.reshape(b.apply("Equal", places[axis], 0), with_extent((1,) * len(shape), axis, extent)))
     if indices:
         flat = b.reshape(dy, (*dy.shape[:first], size, *dy.shape[stop:]))

@@ -14,16 +14,20 @@ class Captured:
     ) -> None:
         """`met` are the tensors that its compile looked at. `constants` has the shape and the SHA-256 of each."""
         self._export, self._digest = export, hashlib.sha256(mindir).digest()
+        self._has_changed = False
         shapes, digests = {tuple(shape) for shape, _ in constants}, {digest for _, digest in constants}
         alike = ((x, _bytes_of(x)) for x in met if x.shape in shapes and _has_array(x))
         self._suspects = [(x, raw) for x, raw in alike if hashlib.sha256(raw).hexdigest() in digests]
 
     def has_changed(self) -> bool:
+        if self._has_changed:  # several graphs may share it
+            return True
         same = [(tensor, raw) for tensor, raw in self._suspects if _bytes_of(tensor) == raw]
         if len(same) == len(self._suspects):
             return False
         self._suspects = same  # if the graph is as it was, the others were only equal to its constants
-        return hashlib.sha256(self._export()).digest() != self._digest
+        self._has_changed = hashlib.sha256(self._export()).digest() != self._digest
+        return self._has_changed
 
 
 def _bytes_of(tensor: Any) -> bytes:

@@ -64,10 +64,12 @@ class Compiler:
 
     def take_whole_graphs(self, runtime: Runtime) -> None:
         """From now on a graph runs by a plan if it can, and is left to MindSpore's graph-kernel pass if not."""
+        from .kbuild_lengths import Lengths
         from .kbuild_plans import Plans
 
         try:
-            self.plans = Plans(self._core, runtime)
+            self.plans = Plans(self._core, runtime, self._compiles)
+            self._lengths = Lengths(self.plans, self.unfused)
         except AttributeError as error:
             link.note(f"{link.NO_PLAN}needs what this MindSpore lacks: {error}")
 
@@ -140,11 +142,15 @@ class Compiler:
             "is in a job of several ranks": any(name in os.environ for name in _RANK_VARIABLES),
         }
         if not (cause := next((cause for cause, holds in obstacles.items() if holds), "")):
+            unwanted = flags.unwanted_ops(self._users_flags)
+            with variable_set(_FLAGS, "--opt_level=0"):
+                if self._lengths.serve(graph, self.folder(), unwanted):
+                    return True
             with variable_set(_FLAGS, "--opt_level=0"), self.plans.mindspore.meeting_tensors() as met:
                 compiled = self._once_more(graph)
             try:
-                unwanted = flags.unwanted_ops(self._users_flags)
                 self.plans.adopt(graph.executor, graph.phase, self.folder(), unwanted, met.values())
+                self._lengths.note_compiled(graph)
             except NoPlanError as error:
                 cause = str(error)
             else:

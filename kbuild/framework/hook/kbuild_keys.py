@@ -13,6 +13,7 @@ from .kbuild_tensors import Tensors
 NUMBER = "number"  # one that may change from call to call, and is an input of the graph
 OBJECT = "object"  # the nth thing that a gradient was given and that is no tensor
 VALUES = "values"  # a small tensor that decides a shape
+SIZE, SIZE_TENSOR = "size", "size tensor"  # in a pattern: a formula for a number, or for a tensor of one
 DTYPE = "dtype"
 PLAIN = frozenset((int, bool, str, type(None), type(...)))
 

@@ -12,6 +12,7 @@ PYTHON = "_KBUILD_PYTHON"  # the Python that imported MindSpore
 PACKAGE = "_KBUILD_PACKAGE"  # the folder that it was imported from
 REFUSALS = "_KBUILD_REFUSALS"  # in a frozen copy: the file in which the server tells the hook of refused ops
 NO_PLAN = "no plan: "  # starts the note for a graph that is left to the pass; the rest completes "It ..."
+EACH_SIZE = "each size: "  # starts the note for a graph that no plan serves at all sizes; the rest completes "It ..."
 TRACES = "traces: "  # starts the note with JSON: how many ran compiled, how many eagerly, and the commonest cause
 FROZEN = os.path.join(os.path.dirname(os.path.abspath(__file__)), "frozen.json")
 _noted: set[str] = set()

@@ -9,10 +9,18 @@ import re
 import sys
 import tempfile
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from .kbuild_repeats import errors_dropped_on_failure, variable_set, without_compile_cache
+
+_ABOUT_A_PHASE = (
+    "get_func_graph",
+    "get_func_graph_proto",
+    "get_params",
+    "has_compiled",
+    "updata_param_node_default_input",
+)
 
 
 def classes_named(name: str) -> list[Any]:
@@ -23,9 +31,23 @@ def classes_named(name: str) -> list[Any]:
     return [x for x in kinds if re.match(r"mindspore\.(common|graph|nn|ops|train)\.", x.__module__)]
 
 
+@contextlib.contextmanager
+def compiling_apart(source: Any) -> Iterator[None]:
+    """As `jit` marks a function for as long as it compiles it."""
+    function = getattr(source, "__func__", source)
+    is_unmarked = hasattr(function, "__code__") and not hasattr(function, "__jit_function__")
+    if is_unmarked:
+        function.__jit_function__ = True
+    try:
+        yield
+    finally:
+        if is_unmarked:
+            del function.__jit_function__
+
+
 class MindSpore:
-    def __init__(self, core: Any) -> None:
-        """Raises `AttributeError` if a name is missing. It must come before anything stands around the executors."""
+    def __init__(self, core: Any, compiles: Mapping[Any, Any]) -> None:
+        """`compiles` has each executor's own `compile`. Raises `AttributeError` if a name is missing."""
         package: Any = sys.modules["mindspore"]
         self._core, self.package, self._numbers = core, package, itertools.count()
         self.tensor_over, self.address_of = package.Tensor.from_numpy, package.Tensor.data_ptr
@@ -35,6 +57,8 @@ class MindSpore:
         self._setting = core.MSContext.get_instance().get_param
         graphs = core.GraphExecutor_
         self._compile, self._run, self._forget = graphs.compile, graphs.__call__, graphs.del_net_res
+        self._compiles = compiles
+        self._lenders: dict[str, str] = {}  # by phase
         self._load, self._cell_class = package.load, package.nn.GraphCell
         for executor in (graphs, core.JitExecutor_):
             executor.get_func_graph_proto, executor.get_params  # noqa: B018
@@ -84,9 +108,32 @@ class MindSpore:
             self._forget, executor, cell, {phase}
         )
 
-    def example(self, shape: tuple[int, ...], dtype: Any) -> Any:
-        """A tensor to compile with. Nothing is stored in it."""
-        return self.package.Tensor(shape=shape, dtype=dtype, init=self.package.common.initializer.Zero())
+    def example(self, shape: Sequence[Any], dtype: Any) -> Any:
+        """A tensor to compile with. Nothing is stored in it, and an extent that is no number is unknown."""
+        if not all(type(extent) is int for extent in shape):
+            return self.package.Tensor(shape=[x if type(x) is int else None for x in shape], dtype=dtype)
+        return self.package.Tensor(shape=tuple(shape), dtype=dtype, init=self.package.common.initializer.Zero())
+
+    def compile_for_export(self, executor: Any, source: Any, arguments: Any, phase: str, config: Any) -> None:
+        """Runs only the front end, and leaves no trace of a failure. The phase must start with `export.mindir`."""
+        with contextlib.ExitStack() as stack:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            stack.enter_context(variable_set("MS_OM_PATH", folder))  # where a failed compile leaves its dump
+            for context in (errors_dropped_on_failure(), without_compile_cache(self._core), compiling_apart(source)):
+                stack.enter_context(context)
+            executor.generate_arguments_key(source, arguments, {}, False)
+            self._compiles[type(executor)](executor, source, arguments, {}, phase, config)
+
+    def borrow_phase(self, phase: str, lender: str | None) -> None:
+        """What is asked about a graph that was never compiled is then answered from another's. None ends that."""
+        if not self._lenders:
+            for executor, name in itertools.product(self._compiles, _ABOUT_A_PHASE):
+                if hasattr(executor, name):
+                    setattr(executor, name, self._with_lender(getattr(executor, name)))
+        self._lenders[phase] = lender or phase
+
+    def _with_lender(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda executor, phase, *rest: method(executor, self._lenders.get(phase, phase), *rest)
 
     def exported(self, source: str, names: dict[str, Any], name: str, examples: Sequence[Any]) -> bytes:
         """The MindIR of the function of that name in the source, whose globals are `names`."""
@@ -104,12 +151,9 @@ class MindSpore:
             vars(module).update(names)
             exec(compile(source, module.__file__, "exec"), vars(module))
             function = vars(module)[name]
-            function.__jit_function__ = True
-            stack.enter_context(errors_dropped_on_failure())
-            stack.enter_context(without_compile_cache(self._core))
-            stack.enter_context(variable_set("MS_OM_PATH", folder))  # where a failed compile leaves its dump
-            executor.generate_arguments_key(function, tuple(examples), {}, False)
-            self._compile(executor, function, tuple(examples), {}, phase, self.package.JitConfig().jit_config_dict)
+            self.compile_for_export(
+                executor, function, tuple(examples), phase, self.package.JitConfig().jit_config_dict
+            )
             stack.callback(self._forget, executor, function, {phase})
             return self.mindir_of(executor, phase)
 

@@ -15,7 +15,7 @@ class Site:
     """A function that is differentiated, or a class of cell."""
 
     def __init__(self, name: str) -> None:
-        self.name, self.compiles = name, 0
+        self.name, self.compiles, self.patterns = name, 0, 0
         self.weight = 1  # how many calls the latest traced one stands for
         self._misses = self._pause = 0
 
@@ -53,6 +53,11 @@ class Budget:
 
     def note_saved(self, seconds: float) -> None:
         self._credit += max(0.0, seconds)
+
+    def allows_pattern(self, site: Site, estimate: float) -> bool:
+        """Whether a family may be compiled for any sizes."""
+        site.patterns += 1
+        return estimate < _LONGEST_FREE and site.patterns <= _FREE_PER_SITE
 
     def allows(self, trace: Trace, site: Site, family: Hashable, estimate: float) -> bool:
         """A trace's `family` is the same for every size of its inputs. The first of each is compiled once it repeats.

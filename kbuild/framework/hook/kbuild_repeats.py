@@ -26,6 +26,12 @@ class Generators(NamedTuple):
     def now(cls) -> Generators:
         return cls(dict(_op_seeds()), new_seeds.getstate(), random.getstate(), _numpy().get_state())
 
+    def equals(self, other: Generators) -> bool:
+        """Where another thread may draw too, only the ops' seeds tell."""
+        is_alone = len(sys._current_frames()) == 1
+        shared = [(x.pythons, x.numpys[1].tobytes(), x.numpys[2:]) for x in (self, other)]
+        return self.op_seeds == other.op_seeds and not (is_alone and shared[0] != shared[1])
+
     def restore(self, with_shared: bool) -> None:
         _op_seeds().clear()
         _op_seeds().update(self.op_seeds)

@@ -60,7 +60,7 @@ class Runtime:
         (c_void_p * 2).in_dll(ctypes.CDLL(None), _RAISER)[:] = [address_of(library, name) for name in _THROWERS]
 
     def kernel(self, path: str, name: str) -> Callable[[Sequence[int]], None]:
-        """Loads a static kernel, to call on its tensors' addresses. A call that fails raises `RuntimeError`."""
+        """Loads a kernel, to call on its tensors' addresses and then any sizes'. A failure raises `RuntimeError`."""
         library, call = ctypes.CDLL(path), self.library["kbuild_call"]
         can_fail = hasattr(library, f"{name}_checked")
         entry = address_of(library, f"{name}_checked" if can_fail else f"{name}_kernel")

@@ -6,13 +6,14 @@ Only numbers and names made here go into the text. All else that the program gav
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .kbuild_callees import SYMBOLS, Role
-from .kbuild_keys import NUMBER, VALUES, constant_of, slots_in
+from .kbuild_keys import NUMBER, SIZE, SIZE_TENSOR, VALUES, constant_of, slots_in
 from .kbuild_plans import NoPlanError
-from .kbuild_tape import Entry, Tape
+from .kbuild_sizes import Formula
+from .kbuild_tape import Entry, Step, Tape
 from .kbuild_tensors import Kind
 
 FUNCTION = "traced"
@@ -31,6 +32,7 @@ class Source(NamedTuple):
     legend: list[str]  # what those are, in the same words in every run
     inputs: list[int]  # the slots that it takes; after them, each entry's number
     outputs: list[int]
+    shaped: list[int]  # the slots whose shapes it returns last
 
 
 class _Line(NamedTuple):
@@ -38,6 +40,7 @@ class _Line(NamedTuple):
     reads: list[str]
     gives: list[str]
     has_effect: bool = False
+    is_shape: bool = False
 
 
 class _Block:
@@ -48,10 +51,10 @@ class _Block:
         self.lines: list[_Line] = []
 
 
-def source_of(tape: Tape, outputs: Collection[int], package: Any, records_history: bool) -> Source:
-    """It returns those slots. Raises `NoPlanError`."""
+def source_of(tape: Tape, outputs: Collection[int], package: Any, keys: Mapping[Step, Any] | None) -> Source:
+    """It returns those slots, and with a pattern's `keys` then every result's shape. Raises `NoPlanError`."""
     _refuse_shared_memory(tape, outputs)
-    writer = _Writer(tape, outputs, package, records_history)
+    writer = _Writer(tape, outputs, package, keys)
     for number, entry in enumerate(tape.entries):
         writer.add(number, entry)
     return writer.finish()
@@ -84,20 +87,22 @@ def _refuse_shared_memory(tape: Tape, outputs: Collection[int]) -> None:
 
 
 class _Writer:
-    def __init__(self, tape: Tape, outputs: Collection[int], package: Any, records_history: bool) -> None:
+    def __init__(self, tape: Tape, outputs: Collection[int], package: Any, keys: Mapping[Step, Any] | None) -> None:
         self._tape, self._outputs, self._package, self._records_history = (
             tape,
             sorted(outputs),
             package,
-            records_history,
+            tape.path[0].key,
         )
         self._names = {"grad": package.grad, "stop_gradient": package.ops.stop_gradient, "cast": package.ops.Cast()}
         self._names |= {"zeros_like": package.ops.ZerosLike(), "select": package.ops.Select()}
-        self._names["gather"] = package.ops.Gather()
+        self._names |= {"gather": package.ops.Gather(), "to_tensor": package.ops.ScalarToTensor()}
+        self._general = keys
         self._legend: list[str] = []
         self._blocks, self._precisions = [_Block()], list[Any]()
         self._functions: list[str] = []
         self._numbers: list[str] = []
+        self._shaped: list[int] = []
         self._sizes: list[str] = []  # it returns them after the outputs
         self._reads: list[str] = []  # of the line at hand
         self._dropouts = 0
@@ -132,12 +137,18 @@ class _Writer:
             block.outputs = keys[1] if keys[0] == block.function else None
         elif callee.name == "grad":
             self._close(number, entry, results)
+            self._blocks[-1].lines += self._shapes(results)
         elif callee.name == "check_run" and results:  # it gives again what the function gave
             if len(earlier := list(slots_in(block.outputs))) != len(results):
                 raise NoPlanError("asks for the result of a function that it did not just run")
             block.lines += [_Line(f"v{new} = v{old}", [f"v{old}"], [f"v{new}"]) for new, old in zip(results, earlier)]
+            block.lines += self._shapes(results)
         elif callee.role is not Role.GRADIENT and (results or callee.role is Role.UPDATE):
-            block.lines += self._op(number, entry, results)
+            block.lines += [*self._op(number, entry, results), *self._shapes(results)]
+
+    def _shapes(self, results: list[int]) -> list[_Line]:
+        self._shaped += results if self._general else ()
+        return [_Line(f"h{slot} = v{slot}.shape", [], [], is_shape=True) for slot in results if self._general]
 
     def _op(self, number: int, entry: Entry, results: list[int]) -> Iterator[_Line]:
         callee, self._reads, gives = entry.step.key[0], [], [f"v{slot}" for slot in results]
@@ -164,7 +175,7 @@ class _Writer:
                 yield _Line(f"{size} = {name}.size" + f", {name}" * bool(can_fail), [name], [size])
 
     def _expression(self, entry: Entry) -> str:
-        callee, keys, names = entry.step.key
+        callee, keys, names = self._general[entry.step] if self._general else entry.step.key
         is_cast = callee.role is not Role.UPDATE and callee.name not in ("Cast", "to", "type_as")
         precision = _PRECISIONS.get(self._precisions[-1]) if self._precisions and is_cast else None
         dtype = self._global(getattr(self._package, precision)) if precision else ""
@@ -172,7 +183,7 @@ class _Writer:
             return f"gather({self._operand(keys[0], '')}, {self._operand(keys[1], '')}, 0)"  # as in eager mode
         if callee.name in ("__getitem__", "__setitem__"):
             target, items = self._operand(keys[0], ""), keys[1][1] if _is_tuple(keys[1]) else None
-            extents = iter(self._tape.kinds[keys[0]].shape)
+            extents = (f"{target}.shape[{axis}]" for axis in range(len(self._tape.kinds[keys[0]].shape)))
             index = "".join(f"{self._index(x, extents)}, " for x in items) if items else self._index(keys[1], extents)
             return f"{target}[{index}]" if len(keys) == 2 else f"[{index}] = {self._operand(keys[2], '')}"
         texts = [self._operand(key, dtype) for key in keys]
@@ -194,7 +205,7 @@ class _Writer:
             receiver = self._package.ops.Dropout(receiver[0], self._dropouts, 1)
         return f"{self._global(receiver, callee.text)}({', '.join(texts)})"
 
-    def _index(self, key: Any, extents: Iterator[int]) -> str:
+    def _index(self, key: Any, extents: Iterator[str]) -> str:
         """`extents` are those of the axes that are yet to be indexed, as far as that is known."""
         is_tensor = type(key) is int
         if key == (type(...), ...) or (is_tensor and "Int" not in str(self._tape.kinds[key].dtype)):
@@ -202,7 +213,7 @@ class _Writer:
         extent = next(extents, None) if is_tensor or key[0] not in (type(None), bool) else None
         if is_tensor and extent and str(self._tape.kinds[key].dtype).startswith("Int"):
             name = self._operand(key, "")  # a graph counts a negative index from the end twice over
-            return f"select({name} < {-extent}, zeros_like({name}) + {extent}, {name})"
+            return f"select({name} < -{extent}, zeros_like({name}) + {extent}, {name})"
         if type(key) is tuple and key[0] is slice:
             return ":".join("" if x == (type(None), None) else self._operand(x, "") for x in key[1])
         return self._operand(key, "")
@@ -216,6 +227,10 @@ class _Writer:
         if key[0] in (tuple, list):
             items = "".join(f"{self._operand(item, dtype)}, " for item in key[1])
             return f"({items})" if key[0] is tuple else f"[{items}]"
+        if key[0] is SIZE:
+            return self._formula(key[1])
+        if key[0] is SIZE_TENSOR:
+            return f"to_tensor({self._formula(key[1][0])}, {self._global(getattr(self._package, key[1][1]))})"
         if key[0] is slice:
             raise NoPlanError("passes a slice to an op")
         value = constant_of(key, self._tape.tensors)
@@ -225,6 +240,13 @@ class _Writer:
         return (
             "..." if value is ... else repr(value) if value is None or isinstance(value, int) else self._global(value)
         )
+
+    def _formula(self, formula: Formula) -> str:
+        factors, slots = [str(formula.factor)] * (formula.factor != 1), list(self._tape.inputs)
+        for position, axis in (map(int, name[1:].split("_")) for name in formula.names):
+            self._reads.append(f"v{slots[position]}")
+            factors.append(f"{self._reads[-1]}.shape[{axis}]")
+        return f"({' * '.join(factors)}{f' + {formula.offset}' * bool(formula.offset)})"
 
     def _global(self, value: Any, text: str = "") -> str:
         self._names[name := f"g{len(self._legend)}"] = value
@@ -247,15 +269,19 @@ class _Writer:
             (*(f"v{x}" for x in variables), *(x for line in (*block.lines, target) for x in line.reads))
         )
         parameters, kept = [x for x in free if x not in given], list[str]()
-        if is_nested:  # the outer gradient goes through the values too, so they are worked out beside it
+        if (
+            is_nested or self._general
+        ):  # for the outer gradient, or for their shapes, the values are worked out beside it
             if any(line.has_effect for line in block.lines):
-                raise NoPlanError("updates a parameter inside two gradients")
+                raise NoPlanError("updates a parameter inside a gradient that must be written twice")
             parent.lines += block.lines
-        else:
+        if not is_nested:
             later = (x for line in block.lines for x in line.gives if self._last_reads.get(x, 0) > number)
             kept = list(dict.fromkeys((*later, *(x for x in target.reads[:1] if x in given))))
         name, listed = f"f{len(self._functions)}", ", ".join(parameters)
-        self._functions.append(_function(name, parameters, block.lines, ", ".join((target.text, *kept))))
+        self._functions.append(
+            _function(name, parameters, [x for x in block.lines if not x.is_shape], ", ".join((target.text, *kept)))
+        )
         wanted = list(dict.fromkeys(parameters.index(f"v{x}") for x in variables))
         lines = [f"r = grad({name}, {tuple(wanted)}, None, {bool(kept)})({listed})"]
         lines += [f"{x} = r[1][{n}]" for n, x in enumerate(kept)]
@@ -292,10 +318,27 @@ class _Writer:
             raise NoPlanError("runs a cell that has `set_grad`, and takes no gradient of it")
         lines = self._blocks[0].lines
         read = {name for line in lines for name in line.reads}
-        inputs = [slot for slot in self._tape.inputs if f"v{slot}" in read and slot not in self._tape.updated]
-        result = "(" + "".join(f"{name}, " for name in (*(f"v{slot}" for slot in self._outputs), *self._sizes)) + ")"
+        inputs = [
+            slot
+            for slot in self._tape.inputs
+            if (self._general or f"v{slot}" in read) and slot not in self._tape.updated
+        ]
+        result = (
+            "("
+            + "".join(
+                f"{name}, "
+                for name in (
+                    *(f"v{slot}" for slot in self._outputs),
+                    *self._sizes,
+                    *(f"h{slot}" for slot in self._shaped),
+                )
+            )
+            + ")"
+        )
         main = _function(FUNCTION, [*(f"v{slot}" for slot in inputs), *self._numbers], lines, result)
-        return Source("\n".join((*self._functions, main)), self._names, self._legend, inputs, self._outputs)
+        return Source(
+            "\n".join((*self._functions, main)), self._names, self._legend, inputs, self._outputs, self._shaped
+        )
 
 
 def _is_tuple(key: Any) -> bool:

@@ -26,10 +26,24 @@ class UnrecordableError(Exception):
 class Step:
     """A call or a new input, after all the steps that lead to it."""
 
-    __slots__ = ("aliases", "children", "is_hot", "key", "operands", "outline", "results", "trace")
+    __slots__ = (
+        "aliases",
+        "children",
+        "is_grown",
+        "is_hot",
+        "key",
+        "operands",
+        "outline",
+        "patterns",
+        "patterns_tried",
+        "results",
+        "trace",
+    )
 
     def __init__(self, key: Any) -> None:
         self.key, self.is_hot = key, False  # whether a compiled trace goes through it
+        self.patterns: list[tuple[Any, int, dict[str, int]]] = []  # that can grow on from here, with the sizes so far
+        self.is_grown, self.patterns_tried = False, 0  # how many of its parent's patterns
         self.operands: list[int] = []
         self.results = 0  # how many new slots it fills
         self.children: dict[Any, Step] = {}
@@ -162,10 +176,13 @@ class Tape:
         return is_number and type(other_key) is int and self.kinds[other_key].dtype == self.tensors.float32
 
     def _step(self, key: Any) -> Step:
-        children = self.path[-1].children
+        parent, children = self.path[-1], self.path[-1].children
         if (step := children.get(key)) is None:
             step = children[key] = Step(key)
             self.new_steps += 1
+        if step.patterns_tried < len(parent.patterns) and type(key) is Kind:
+            untried, step.patterns_tried = parent.patterns[step.patterns_tried :], len(parent.patterns)
+            self.new_steps += sum(pattern.grow(parent, *place, key) for pattern, *place in untried)
         if self.is_waiting and not step.is_hot:
             self._catch_up(self)
         return step

@@ -24,9 +24,11 @@ from .kbuild_callees import RECORDED, Callee, Role
 from .kbuild_compiling import Compiler
 from .kbuild_intercepts import Intercepts
 from .kbuild_patience import Budget, Site, Trace
+from .kbuild_patterns import Pattern, shapes_of
 from .kbuild_plans import NoPlanError, Plans
 from .kbuild_replay import catch_up, preview
 from .kbuild_runs import around_graph_runs
+from .kbuild_sizes import is_time_for_symbols
 from .kbuild_tape import Step, Tape, UnrecordableError, called
 from .kbuild_tensors import Tensors
 from .kbuild_traces import CompiledTrace
@@ -50,6 +52,7 @@ class Tracer:
         self._inside: dict[None, object] = {}  # holds a token while a call is traced, or a graph compiled or run
         self._tape_lock, self._busy = threading.RLock(), set[int]()  # the threads that are inside one of its calls
         self._roots = {records_history: Step(records_history) for records_history in (False, True)}
+        self._samples: dict[int, list[list[Step]] | None] = {}  # by family: a path for each size, until they are tried
         self._sites: dict[Any, Site] = {}
         self._site, self._budget, self._steps, self._started = Site(""), Budget(), 0, 0.0
         self._open: list[int] = []  # the functions on the tape whose gradients are still to come
@@ -266,18 +269,6 @@ class Tracer:
             if not trace.refusal:
                 self._consider(tape, trace, ops)
             self.counts["eager"] += self._site.weight
-            print(
-                "DBG",
-                self._site.name,
-                ops,
-                cause,
-                self._users_line(),
-                trace.refusal,
-                trace.doubts,
-                getattr(trace, "d", 0),
-                bool(trace.compiled),
-                file=sys.stderr,
-            ) if trace.sightings == 2 and os.getenv("DBG") else 0
             if trace.refusal:
                 self._causes[trace.refusal] += 1
         self._keep_bounded(tape)
@@ -305,6 +296,8 @@ class Tracer:
         if self._intercepts.mixed_precisions or not self._mindspore.is_plainly_eager():
             return
         live, compiled = tape.live_results(), trace.compiled
+        if not compiled and live and self._served_for_any_sizes(tape, live, ops):
+            return
         try:
             if not (compiled and compiled.outputs.issuperset(live)):
                 if not (live or tape.updated) or not self._is_worth_it(tape, trace, ops):
@@ -323,7 +316,6 @@ class Tracer:
             text = difference and f"does not end where the eager one does: {difference}"
             self.report("differs" if difference else "agrees", self._site.name, trace.sightings, text)
             self._look_for_nan(tape, trace, live)
-        trace.d = difference  # DBG
         trace.compiled, trace.doubts = compiled, trace.doubts + bool(difference)
         if not difference:
             trace.checks, self._is_hit = trace.checks + 1, True
@@ -332,19 +324,41 @@ class Tracer:
         elif tape.path[-1].is_hot or trace.doubts >= _MOST_DOUBTS:
             trace.compiled, trace.refusal = None, f"a trace of {self._site.name} differs as a graph: {difference}"
 
-    def _is_worth_it(self, tape: Tape, trace: Trace, ops: int) -> bool:
-        names = tuple(entry.step.key[0].name for entry in tape.entries)
-        family = hash((names, tuple(kind for kind in tape.kinds if kind.is_parameter)))
-        estimate = _SECONDS_PER_COMPILE + ops * (_SECONDS_PER_DIFFERENTIATED_OP if "grad" in names else _SECONDS_PER_OP)
-        return self._budget.allows(trace, self._site, family, estimate)
+    def _served_for_any_sizes(self, tape: Tape, live: dict[int, Any], ops: int) -> bool:
+        """Whether a size has changed, and a plan for any sizes now takes this tape's."""
+        family = _family_of(tape)
+        if (paths := self._samples.setdefault(family, [])) is None:
+            return False
+        shapes = shapes_of(tape.path)
+        paths += [tape.path] * (shapes not in map(shapes_of, paths))
+        if len(paths) < 2 or not is_time_for_symbols(list(map(shapes_of, paths))):
+            return False
+        self._samples[family] = None
+        if not self._budget.allows_pattern(self._site, _estimate(tape, ops)):
+            return False
+        try:
+            compiled = self._compiled(tape, set(live), pattern := Pattern(paths))
+            if difference := compiled.difference(tape, live):
+                raise NoPlanError(f"differs as a graph with a size unknown: {difference}")
+            pattern.plant(compiled)
+        except (NoPlanError, UnfitError, RuntimeError) as error:
+            link.note(link.EACH_SIZE + str(error))
+            return False
+        self._is_hit = True
+        return True
 
-    def _compiled(self, tape: Tape, outputs: set[int]) -> CompiledTrace:
+    def _is_worth_it(self, tape: Tape, trace: Trace, ops: int) -> bool:
+        return self._budget.allows(trace, self._site, _family_of(tape), _estimate(tape, ops))
+
+    def _compiled(self, tape: Tape, outputs: set[int], pattern: Pattern | None = None) -> CompiledTrace:
         if (unwanted := self._compiler.unwanted_ops()) is None:
             raise NoPlanError("is not fused under the program's flags")
         started = time.monotonic()
         try:
             with self._standing_aside():
-                return CompiledTrace(tape, outputs, self._plans, self._tensors, self._compiler.folder(), unwanted)
+                return CompiledTrace(
+                    tape, outputs, self._plans, self._tensors, self._compiler.folder(), unwanted, pattern
+                )
         finally:
             self._compiler.seconds += time.monotonic() - started
 
@@ -362,8 +376,11 @@ class Tracer:
         if self._steps > _MOST_STEPS:
             self._steps, kept = 0, list(self._roots.values())
             for step in kept:
-                step.children = {key: child for key, child in step.children.items() if child.is_hot}
+                step.children = {
+                    key: child for key, child in step.children.items() if child.is_hot and not child.is_grown
+                }
                 kept += step.children.values()
+            self._samples = {family: None for family, paths in self._samples.items() if paths is None}
             self._causes = Counter(dict(self._causes.most_common(3)))
 
     def _users_line(self) -> str:
@@ -377,6 +394,18 @@ class Tracer:
         if os.getpid() == process and (self.counts or self._causes):
             causes = [cause for cause, _ in self._causes.most_common(1)]
             link.note(link.TRACES + json.dumps([self.counts["compiled"], self.counts["eager"], causes]))
+
+
+def _family_of(tape: Tape) -> int:
+    """The same for every size of its inputs."""
+    names = tuple(entry.step.key[0].name for entry in tape.entries)
+    return hash((names, tuple(kind for kind in tape.kinds if kind.is_parameter)))
+
+
+def _estimate(tape: Tape, ops: int) -> float:
+    """Of a compile's seconds."""
+    has_gradient = any(entry.step.key[0].name == "grad" for entry in tape.entries)
+    return _SECONDS_PER_COMPILE + ops * (_SECONDS_PER_DIFFERENTIATED_OP if has_gradient else _SECONDS_PER_OP)
 
 
 def _name_of(source: Any) -> str:

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import hashlib
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from . import kbuild_sizes as sizing
 from .kbuild_callees import Role
-from .kbuild_plans import NoPlanError, Plans
+from .kbuild_closeness import gap_and_size
+from .kbuild_patterns import Pattern
+from .kbuild_plans import NoPlanError, Plan, Plans
 from .kbuild_source import FUNCTION, Source, source_of, twins_of
 from .kbuild_tape import Tape
 from .kbuild_tensors import Tensors
@@ -27,12 +31,18 @@ _OWN_VARIABLES = ("MS_DEV_GRAPH_KERNEL_FLAGS", "MS_DEV_DUMP_IR_PASSES")
 
 class CompiledTrace:
     def __init__(
-        self, tape: Tape, outputs: Collection[int], plans: Plans, tensors: Tensors, folder: str, unwanted: Sequence[str]
+        self,
+        tape: Tape,
+        outputs: Collection[int],
+        plans: Plans,
+        tensors: Tensors,
+        folder: str,
+        unwanted: Sequence[str],
+        pattern: Pattern | None,
     ) -> None:
-        """Raises `NoPlanError`."""
+        """With a pattern it is for any sizes, and at first for the tape's. Raises `NoPlanError`."""
         self._plans, self._tensors, mindspore = plans, tensors, plans.mindspore
-        source = source_of(tape, outputs, mindspore.package, records_history=tape.path[0].key)
-        print(source.text) if os.getenv("DBG") == "2" else 0  # DBG
+        source = source_of(tape, outputs, mindspore.package, pattern.keys if pattern else None)
         self._inputs, self.outputs = source.inputs, frozenset(outputs)
         self._order, self._twins = source.outputs, twins_of(tape)
         roles = [entry.step.key[0].role for entry in tape.entries]
@@ -40,27 +50,65 @@ class CompiledTrace:
         self._settings = [number for number, role in enumerate(roles) if role is Role.SETTING]
         self._numbers = np.zeros(len(self._numbered), np.float32)
         self._scalars = [tensors.over(self._numbers[n : n + 1].reshape(())) for n in range(len(self._numbered))]
-        if not (plan := plans.load(self._mindir(tape, source, folder), folder, unwanted)):
+        if pattern and tape.updated:
+            raise NoPlanError("updates a parameter")
+        shapes = [
+            *(pattern.shapes if pattern else (tape.kinds[x].shape for x in source.inputs)),
+            *[()] * len(self._numbered),
+        ]
+        mindir, plan = self._mindir(tape, source, shapes, folder), None
+        if pattern:
+            self._sized = plans.load_sized(mindir, folder, unwanted, shapes, pattern.sizes)
+            trees = self._sized.document["functions"][0]["result"][-len(source.shaped) :]
+            self._shapes = dict(zip(source.shaped, trees))
+            if not self.allows(pattern.sizes):
+                raise NoPlanError("takes other sizes as a graph")
+            plan = self._sized.at(pattern.sizes, None)
+        if not (plan := plan or plans.load(mindir, folder, unwanted)):
             raise NoPlanError("has no op that a kernel takes")
         self._inputs += [int(name[1:]) for name in plan.document["parameters"]]
         self._first_parameter = len(self._inputs) - len(plan.document["parameters"])
         if any(n < self._first_parameter + len(self._numbered) for n in plan.document["written"]):
             raise NoPlanError("writes other tensors as a graph than it does in eager mode")
-        dropouts = [number for number, role in enumerate(roles) if role is Role.DROPOUT]
-        self._plan, self._generators = plan, [(dropouts[seeds[0] - 1], array) for seeds, array in plan.generators]
+        self._dropouts = [number for number, role in enumerate(roles) if role is Role.DROPOUT]
+        self._plan: Plan = plan
 
-    def _mindir(self, tape: Tape, source: Source, folder: str) -> bytes:
+    def allows(self, sizes: Mapping[str, int]) -> bool:
+        return sizing.are_allowed(sizes, self._sized.document["sizes"])
+
+    def shape_of(self, slot: int, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        """Raises `KeyError` for want of a size."""
+        return tuple(extent["value"] for extent in sizing.with_sizes(self._shapes[slot], sizes))
+
+    def at(self, sizes: Mapping[str, int]) -> CompiledTrace:
+        other = copy.copy(self)
+        other._plan = self._sized.at(sizes, None)
+        return other
+
+    def _mindir(self, tape: Tape, source: Source, shapes: list[Any], folder: str) -> bytes:
         """A later run finds it in the kernel folder, by all that decides it."""
-        mindspore, kinds = self._plans.mindspore, [tape.kinds[x][:2] for x in (*source.inputs, *tape.updated)]
+        mindspore = self._plans.mindspore
+        kinds = list(
+            zip(shapes, [*(tape.kinds[x].dtype for x in source.inputs), *[self._tensors.float32] * len(self._numbered)])
+        )
         variables = sorted(x for x in os.environ.items() if x[0].startswith("MS_DEV_") and x[0] not in _OWN_VARIABLES)
-        key = repr((VERSION, mindspore.package.__version__, variables, source.text, source.legend, kinds))
+        key = repr(
+            (
+                VERSION,
+                mindspore.package.__version__,
+                variables,
+                source.text,
+                source.legend,
+                kinds,
+                [tape.kinds[x][:2] for x in tape.updated],
+            )
+        )
         path = Path(folder, FOLDER, f"{hashlib.sha256(key.encode()).hexdigest()}.mindir")
         with contextlib.suppress(OSError):
             digest, mindir = (stored := path.read_bytes())[:32], stored[32:]
             if hashlib.sha256(mindir).digest() == digest:
                 return mindir
-        examples = [mindspore.example(*tape.kinds[slot][:2]) for slot in source.inputs]
-        examples += [mindspore.example((), self._tensors.float32) for _ in self._numbered]
+        examples = [mindspore.example(*kind) for kind in kinds]
         for slot in tape.updated:  # only as a global is a parameter read anew after each write
             example = mindspore.example(*tape.kinds[slot][:2])
             source.names[f"v{slot}"] = mindspore.package.Parameter(example, f"v{slot}", requires_grad=False)
@@ -78,8 +126,8 @@ class CompiledTrace:
         entries = tape.entries
         with np.errstate(over="ignore"):
             self._numbers[:] = [entries[number].number for number in self._numbered]
-        for number, state in self._generators:
-            state[0] = entries[number].receiver[1]
+        for seeds, state in self._plan.generators:
+            state[0] = entries[self._dropouts[seeds[0] - 1]].receiver[1]
         given = [inputs[slot] for slot in self._inputs]
         given[self._first_parameter : self._first_parameter] = self._scalars
         return dict(zip(self._order, self._plans.run(self._plan, tuple(given))))
@@ -116,7 +164,7 @@ class CompiledTrace:
         has_short_floats = any("Float16" in str(kind.dtype) for kind in tape.kinds)
         gradients = min((x.first_slot for x in tape.entries if x.step.key[0].name == "grad"), default=len(tape.kinds))
         with np.errstate(all="ignore"):
-            sizes = {slot: _gap_and_size(array(x), array(y), before) for slot, (x, y, before) in pairs.items()}
+            sizes = {slot: gap_and_size(array(x), array(y), before) for slot, (x, y, before) in pairs.items()}
         noise = _NOISE * max((size for _, size in sizes.values() if size is not None), default=0)
         for slot, (gap, size) in sizes.items():
             closeness = (
@@ -125,16 +173,3 @@ class CompiledTrace:
             if not gap <= (0 if size is None else closeness * (size + noise)):
                 return f"{name_of(slot)} is off by {gap:.3g}"
         return ""
-
-
-def _gap_and_size(ours: Any, theirs: Any, before: Any) -> tuple[float, float | None]:
-    """As roots of mean squares. The size is that of the change, and None for whole numbers, which must be equal."""
-
-    def size_of(array: Any) -> float:
-        return float(np.sqrt(np.square(np.abs(array), dtype=np.float64).sum() / max(1, array.size)))
-
-    if theirs.dtype.kind not in "fc":
-        return float(np.not_equal(ours, theirs).sum()), None
-    are_alike, is_finite = (ours == theirs) | ((ours != ours) & (theirs != theirs)), np.isfinite(theirs)
-    rounding = 1e-3 * size_of(np.where(is_finite, theirs, 0))
-    return size_of(np.where(are_alike, 0, ours - theirs)), size_of(np.where(is_finite, theirs - before, 0)) + rounding

@@ -16,6 +16,7 @@ import numpy as np
 from . import kbuild_states as states
 from .kbuild_compiling import Compiler, Graph, first_line
 from .kbuild_dumps import nodes_of, subgraphs_of
+from .kbuild_mindspore import compiling_apart
 from .kbuild_repeats import new_seeds
 from .kbuild_states import Comparison, State
 
@@ -163,15 +164,8 @@ class Twin:
                 array[...] = kept[name]
 
     def _compile(self, phase: str) -> None:
-        function = getattr(self.graph.source, "__func__", self.graph.source)
-        is_function = hasattr(function, "__code__")
-        if is_function:
-            function.__jit_function__ = True
-        try:
+        with compiling_apart(self.graph.source):
             self._compiler.unfused(self.graph._replace(phase=phase))
-        finally:
-            if is_function:
-                del function.__jit_function__
         self._runs[phase] = 0
 
 
