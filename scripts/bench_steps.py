@@ -2,6 +2,7 @@
 
 Each side of a model is a process that starts with empty caches. They then take turns on the same cores. A time is the
 median of the turns' median steps, and a ratio is the median of the turns' ratios, with the least and the greatest.
+`bert_lengths` is timed over one whole epoch instead, with its first step and every compile.
 """
 
 import argparse
@@ -17,17 +18,18 @@ from pathlib import Path
 
 SIDE = Path(__file__).resolve().parent / "steps/side.py"
 MODELS = ("perceptron", "convnet", "transformer", "lstm", "wide_deep", "decoder", "encoder", "resnet", "mobile")
-EVERYDAY = ("digits", "bert", "tagger", "unet", "oscillator")
+EVERYDAY = ("digits", "bert", "tagger", "unet", "oscillator", "bert_lengths")
+_EPOCH_TURNS, _EPOCH_STEPS = 8, 25
 PEERS = ("unfused", "AKG", "eager", "compile")
 _SETTLING_SECONDS = 0.25  # for the last side's threads to stop spinning
 
 
 class Side:
     def __init__(self, way, model, arguments, folder):
-        self.way, self.turns, self.losses = way, [], []
+        self.way, self.turns, self.losses, self.seconds = way, [], [], []
         folder.mkdir()
         self.log = folder / "log"
-        in_mindspore = [arguments.python, SIDE, "mindspore", model]
+        in_mindspore = [arguments.python, SIDE, "jit" if arguments.jit else "mindspore", model]
         command = {
             "kbuild": [sys.executable, "-m", "kbuild", "run", "--fuse", "--", *in_mindspore],
             "eager": [arguments.torch, SIDE, way, model],
@@ -39,7 +41,7 @@ class Side:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True}
             self.process = subprocess.Popen(command, cwd=folder, env=os.environ | variables, **pipes)
         self.first = self.take(1)[0]
-        self.take(2)
+        self.take(3)  # eager code is compiled in its second step
 
     def take(self, steps):
         print(steps, file=self.process.stdin, flush=True)
@@ -47,6 +49,7 @@ class Side:
         if not answer or (self.way == "kbuild" and "will be split" in self.log.read_text()):
             sys.exit(f"{self.log.read_text()[-2000:]}\n{self.way} did not train with all its kernels")
         self.losses += answer["losses"]
+        self.seconds += answer["seconds"]
         self.memory = answer["memory"]
         return answer["seconds"]
 
@@ -57,10 +60,13 @@ def measure(model, arguments):
         for way in ("kbuild", *arguments.peers):
             sides[way] = Side(way, model, arguments, Path(scratch, way))
             running.callback(sides[way].process.communicate)
-        for _ in range(arguments.turns):
+        is_epoch = model.endswith("_lengths")
+        for _ in range(_EPOCH_TURNS if is_epoch else arguments.turns):
             for side in sides.values():
                 time.sleep(_SETTLING_SECONDS)
-                side.turns.append(statistics.median(side.take(arguments.steps)))
+                side.turns.append(statistics.median(side.take(_EPOCH_STEPS if is_epoch else arguments.steps)))
+    for side in sides.values() if is_epoch else ():
+        side.turns = [statistics.mean(side.seconds)]
     return sides
 
 
@@ -78,6 +84,7 @@ def main():
     parser.add_argument("--torch", type=os.path.abspath, help="a Python that has PyTorch")
     parser.add_argument("--models", nargs="+", choices=MODELS + EVERYDAY, default=MODELS)
     parser.add_argument("--peers", nargs="+", choices=PEERS, help="by default all that there is a Python for")
+    parser.add_argument("--jit", action="store_true", help="put mindspore.jit on the everyday models' steps")
     parser.add_argument("--cores", type=int, help="pin every side to so many cores")
     parser.add_argument("--steps", type=int, default=8, help="in a turn")
     parser.add_argument("--turns", type=int, default=6)

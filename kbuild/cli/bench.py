@@ -6,7 +6,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 
-from kbuild.cli.options import add_settings, settings_from
+from kbuild.cli.options import add_dims, add_settings, dims_from, settings_from
 from kbuild.commands.bench import Measurement, measure
 from kbuild.engine.report import show_size
 from kbuild.errors import SettingsError
@@ -16,9 +16,12 @@ _MOST_THREADS = 1024
 
 def configure(parser: ArgumentParser) -> None:
     parser.set_defaults(intermixed=True)
-    parser.add_argument("paths", nargs="+", metavar="PATH", help="a description, or a folder to search for *.info")
+    parser.add_argument(
+        "paths", nargs="+", metavar="PATH", help="a description, a model, or a folder to search for *.info"
+    )
     parser.add_argument("--threads", type=int, default=1, metavar="N", help="for each kernel (default: 1)")
     parser.add_argument("--json", action="store_true", help="print the times as JSON")
+    add_dims(parser)
     add_settings(
         parser, "jobs", "backend", "cpu", "fast_math", "timeout", "memory", "cache_dir", "no_cache", "log_level"
     )
@@ -30,7 +33,7 @@ def run(arguments: Namespace) -> int:
     settings = settings_from(arguments)
     has_akg = bool(settings.backends.get("akg", {}).get("python"))
     backends = list(dict.fromkeys(settings.backend)) or ["native", *["akg"] * has_akg]
-    found = list(measure(arguments.paths, backends, settings, arguments.threads))
+    found = list(measure(arguments.paths, backends, settings, arguments.threads, dims_from(arguments)))
     if arguments.json:
         print(json.dumps({"threads": arguments.threads, "kernels": [row._asdict() for row in found]}))
     else:

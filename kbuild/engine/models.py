@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from kbuild.engine import sources
 from kbuild.engine.report import Report
 from kbuild.engine.request import Request, Text
 from kbuild.engine.sources import Unreadable
@@ -41,9 +42,16 @@ def description_of(path: str, settings: Settings, dims: Mapping[str, int] | None
     return model if isinstance(model, Unreadable) else model.text
 
 
+def built_text(path: str, settings: Settings, dims: Mapping[str, int] | None) -> bytes:
+    """The description that is built for a file of either kind. Raises `DescriptionError`."""
+    if is_model(path):
+        return sources.contents(description_of(path, settings, dims))
+    return sources.specialised(sources.contents(path), dims)
+
+
 def build_with_models(request: Request, settings: Settings, build: Callable[[Request], Report]) -> Report:
     found = [_prepared(str(x), settings, request.dims) if is_model(x) else x for x in request.sources]
-    sources = [x.text if isinstance(x, _Model) else x for x in found]
+    texts = [x.text if isinstance(x, _Model) else x for x in found]
     models, folder = [] if request.dry_run else [x for x in found if isinstance(x, _Model)], Path(request.output)
     try:
         for name, data in (pair for model in models for pair in model.side_files.items()):
@@ -54,7 +62,7 @@ def build_with_models(request: Request, settings: Settings, build: Callable[[Req
         raise KbuildError(f"{folder} cannot take a model's weights: {error.strerror}") from None
     try:
         has_only_models = all(map(is_model, request.sources))  # they have used the dimensions already
-        return build(request._replace(sources=sources, dims=None if has_only_models else request.dims))  # type: ignore[arg-type]
+        return build(request._replace(sources=texts, dims=None if has_only_models else request.dims))  # type: ignore[arg-type]
     finally:
         for model in models:
             _finish(model, folder)

@@ -74,7 +74,7 @@ def _shares(events: dict[str, list[Any]]) -> Iterator[str]:
     if causes := [note.removeprefix(NO_PLAN) for note in events["note"] if note.startswith(NO_PLAN)]:
         yield f"a graph was left to MindSpore's pass, since it {causes[0]}"
     if causes := [note.removeprefix(EACH_SIZE) for note in events["note"] if note.startswith(EACH_SIZE)]:
-        yield f"a step needs a compile for each size, since it {causes[0]}"
+        yield f"a step needs a compile for each size, since it {causes[0].partition('; --dim')[0]}"
     if traces := [json.loads(note.removeprefix(TRACES)) for note in events["note"] if note.startswith(TRACES)]:
         compiled, eager = (sum(trace[position] for trace in traces) for position in (0, 1))
         why = "".join([f" ({cause})" for trace in traces for cause in trace[2]][:1])

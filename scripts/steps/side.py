@@ -1,4 +1,4 @@
-"""One side of `bench_steps.py`: `side.py mindspore|eager|compile MODEL`.
+"""One side of `bench_steps.py`: `side.py mindspore|jit|eager|compile MODEL`.
 
 For each number that it reads, it takes so many steps, and prints a line of JSON.
 """
@@ -15,23 +15,35 @@ from pathlib import Path
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
 
+sys.path.append(str(EXAMPLES / "everyday"))
+VARYING = "_lengths"  # ends the name of a model whose batches are each cut to a length of their own
+_MOST_BATCHES = 10_000
+
+
 def source_of(name):
-    return next(EXAMPLES.glob(f"*/{name}.py"))
+    return next(EXAMPLES.glob(f"*/{name.removesuffix(VARYING)}.py"))
 
 
-def mindspore_step(name):
+def lengths_of(longest):
+    return iter(importlib.import_module("lengths").lengths(longest, _MOST_BATCHES))
+
+
+def mindspore_step(name, has_jit):
     import mindspore as ms
     import numpy as np
 
     folder = source_of(name).parent
     sys.path.insert(0, str(folder))
-    is_everyday = folder.name == "everyday"  # its step is a `jit` function, in eager mode
+    is_everyday = folder.name == "everyday"
     ms.set_context(mode=ms.PYNATIVE_MODE if is_everyday else ms.GRAPH_MODE)
     ms.set_seed(0)
-    model = importlib.import_module(name)
+    model = importlib.import_module(source_of(name).stem)
     step, arrays = model.make(np.random.default_rng(0), **model.SIZES["realistic"])
-    step = step if is_everyday else step.set_train()
+    step = (ms.jit(step) if has_jit else step) if is_everyday else step.set_train()
     batch = [ms.Tensor(array) for array in arrays]
+    if name.endswith(VARYING):
+        lengths = lengths_of(arrays[0].shape[-1])
+        return lambda: float(step(ms.Tensor(arrays[0][:, : next(lengths)].copy()), *batch[1:]).asnumpy())
     return lambda: float(step(*batch).asnumpy())
 
 
@@ -43,7 +55,9 @@ def torch_step(name, compiles):
     torch.manual_seed(0)
     statements = ast.parse(source_of(name).read_bytes()).body  # importing it would need MindSpore
     sizes = next(x.value for x in statements if isinstance(x, ast.Assign) and x.targets[0].id == "SIZES")
-    loss_of, optimizers = getattr(torch_twins, name)(**ast.literal_eval(sizes)["realistic"])
+    size = ast.literal_eval(sizes)["realistic"]
+    size |= {"lengths": lengths_of(size["length"])} if name.endswith(VARYING) else {}
+    loss_of, optimizers = getattr(torch_twins, source_of(name).stem)(**size)
     loss_of = torch.compile(loss_of) if compiles else loss_of
     torch.set_grad_enabled(bool(optimizers))
 
@@ -60,7 +74,7 @@ def torch_step(name, compiles):
 
 
 def main(way, name):
-    step = mindspore_step(name) if way == "mindspore" else torch_step(name, way == "compile")
+    step = mindspore_step(name, way == "jit") if way in ("mindspore", "jit") else torch_step(name, way == "compile")
     for line in sys.stdin:
         losses, seconds = [], []
         for _ in range(int(line)):

@@ -197,8 +197,9 @@ class _Clipping:
         self.step, self.zero_grad = lambda: nn.utils.clip_grad_norm_(net.parameters(), 1.0), lambda: None
 
 
-def bert(batch, length, width, heads, layers, vocabulary):
+def bert(batch, length, width, heads, layers, vocabulary, lengths=None):
     def classify(tokens, words, positions, norm, head, *stack):
+        tokens = tokens[:, : next(lengths)] if lengths else tokens
         x = norm(words(tokens) + positions(torch.arange(tokens.shape[1])))
         for layer in stack:
             x = layer(x, src_key_padding_mask=tokens == 0)

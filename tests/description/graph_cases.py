@@ -51,6 +51,22 @@ def _small_ops():
         yield case(backward, gradient(loss, logits, dy))
 
 
+def _ops_of_exported_models():
+    yield case(single("Zeros"), np.zeros((2, 3)))
+    yield case(single("Ones"), np.ones((2, 3)))
+    yield case(single("Range", np.array([7]), np.array([-2])), np.arange(7, -2, -2))
+    yield case(single("L2Normalize", X, axis=[1], epsilon=1e-4), X / np.linalg.norm(X, axis=1, keepdims=True))
+    yield case(single("PReLU", X, Y[0]), np.where(X > 0, X, X * Y[0]))
+    cube, pooling = floats(1, 2, 1, 4, 6), {"ksize": [1, 2, 2], "strides": [1, 2, 2], "pads": [0, 0, 0]}
+    yield case(single("MaxPool3DWithArgmax", cube, **pooling), cube.reshape(1, 2, 1, 2, 2, 3, 2).max((4, 6)))
+    rows, updated = np.array([2, 0, 2]), np.stack((Y[1], X[1], Y[2], X[3]))  # the last update of a row stays
+    yield case(single("TensorScatterUpdate", X, rows[:, None], Y[:3]), updated)
+    yield case(single("ScatterNdUpdate", X, rows[:, None], Y[:3], written=(0,)), updated, updated)
+    yield case(single("ScatterUpdate", X, rows, Y[:3], written=(0,)), updated, updated)
+    columns = np.array([[5], [0], [2], [2]])
+    yield case(single("InplaceScatterSrc", X, 1, columns, Y[:, :1]), np.where(np.arange(6) == columns, Y[:, :1], X))
+
+
 def _batch_norms():
     x, dy, (gamma, beta, mean, variance) = floats(3, 2, 4), floats(3, 2, 4), floats(4, 2, low=0.5)
     for is_training in (False, True):
@@ -162,4 +178,13 @@ def _lstms():
     yield case(single("LSTMGrad", *operands, *given, has_bias=True), *expected)
 
 
-GRAPH_CASES = [*_small_ops(), *_batch_norms(), *_group_norms(), *_optimizers(), *_dropout(), *_resizings(), *_lstms()]
+GRAPH_CASES = [
+    *_small_ops(),
+    *_ops_of_exported_models(),
+    *_batch_norms(),
+    *_group_norms(),
+    *_optimizers(),
+    *_dropout(),
+    *_resizings(),
+    *_lstms(),
+]

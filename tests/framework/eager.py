@@ -348,6 +348,11 @@ class Recomputed(Habit):
         self.second.recompute()
 
 
+class OpsOfOneClass(Habit):
+    def middle(self, x):
+        return ops.Primitive("Sin" if self.step < 4 else "Cos")(x)
+
+
 class MixedPrecision(Habit):
     def __init__(self):
         super().__init__()

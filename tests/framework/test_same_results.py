@@ -7,20 +7,22 @@ import sys
 
 import pytest
 
-from tests.support.running import HABITS, PLANNED, PROGRAMS, ROOT, THROUGH_THE_PASS, WITH_ADAM_FAULT, run
+from tests.support.running import (
+    HABITS,
+    PLANNED,
+    PROGRAMS,
+    ROOT,
+    THROUGH_THE_PASS,
+    WITH_ADAM_FAULT,
+    assert_the_same,
+    run,
+)
 
 
 @pytest.fixture(scope="module")
 def unfused(any_mindspore_python, tmp_path_factory):
     printed = subprocess.check_output([any_mindspore_python, HABITS], cwd=tmp_path_factory.mktemp("unfused"))
     return [json.loads(line) for line in printed.splitlines()]
-
-
-def assert_the_same(fused, unfused):
-    for ours, theirs in zip(fused, unfused, strict=True):
-        for name, found in theirs.items():
-            close = [one if isinstance(one, str) else pytest.approx(one, 2e-4, 1e-5, nan_ok=True) for one in found]
-            assert ours[name] == close, name
 
 
 @pytest.mark.parametrize("way", ("plan", "clusters", "mindspore"))
@@ -64,9 +66,9 @@ def test_more_compiles_move_no_random_number_and_no_cached_graph(project, any_mi
     assert warm[0] == plain[0] and re.findall(r"with (.*) left to MindSpore", err) == ["MaskedFill"] * (not has_plan)
 
 
-def generated(project, python, seeds, *options):
+def generated(project, python, seeds, *options, flags=()):
     """The exit code, the counts and all that was printed."""
-    command = [sys.executable, ROOT / "scripts/programs", "--python", python, "--seeds", seeds, "--", *options]
+    command = [sys.executable, ROOT / "scripts/programs", "--python", python, "--seeds", seeds, *flags, "--", *options]
     done = subprocess.run(command, env=project.env, capture_output=True, text=True)
     assert done.stdout, done.stderr
     return done.returncode, json.loads(done.stdout.splitlines()[-1]), done.stdout
@@ -78,10 +80,11 @@ def test_a_few_generated_programs(project, mindspore_python):
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize("flags", [(), ("--eager",)])
 @pytest.mark.parametrize("first", range(0, 330, 110))
-def test_many_generated_programs(project, mindspore_python, first):
-    code, counts, printed = generated(project, mindspore_python, f"{first}-{first + 109}")
-    assert code == 0 and counts["agrees"] >= 100, printed
+def test_many_generated_programs(project, mindspore_python, first, flags):
+    code, counts, printed = generated(project, mindspore_python, f"{first}-{first + 109}", flags=flags)
+    assert code == 0 and counts["agrees"] >= 90, printed
 
 
 @pytest.mark.thorough

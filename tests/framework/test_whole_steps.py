@@ -32,7 +32,7 @@ def test_the_models_follow_their_unfused_losses_for_50_steps(project, any_mindsp
 
 @pytest.mark.thorough(any_mindspore_python="2.10.0")
 def test_the_everyday_models_are_whole_kernels_and_follow_their_unfused_losses(project, any_mindspore_python):
-    train = [any_mindspore_python, EVERYDAY, "digits", "bert", "tagger", "unet", "oscillator", "--steps=4"]
+    train = [any_mindspore_python, EVERYDAY, "digits", "bert", "tagger", "unet", "oscillator", "--steps=4", "--jit"]
     unfused = map(json.loads, subprocess.check_output(train, cwd=project.tmp, text=True).splitlines())
     fused, tally, err = run(project, "--fuse", "--verify", "--", *train)
     for ours, theirs in zip(fused, unfused, strict=True):

@@ -90,7 +90,7 @@ def of_primitive(name: str, kind: type, attributes: Mapping[str, Any]) -> Callee
     if name == "Dropout" and kind.__module__.startswith("mindspore."):
         return callee(name, Role.DROPOUT, f"Dropout({attributes['keep_prob']!r})")
     if role in RECORDED and kind.__module__.startswith("mindspore.") and all(map(_is_plain, attributes.values())):
-        return callee(name, role, f"{kind.__module__}.{kind.__qualname__}{sorted(attributes.items())}")
+        return callee(name, role, f"{kind.__module__}.{kind.__qualname__}:{name}{sorted(attributes.items())}")
     role = Role.ALONE if role in (Role.PURE, Role.ALONE) else Role.UNKNOWN
     return callee(name, role, f"{name}, which {role.value}")
 

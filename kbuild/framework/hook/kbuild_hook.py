@@ -126,6 +126,8 @@ def _frozen() -> ModuleType:
 
 def _watch_program(core: Any, compiler: Compiler, options: dict[str, Any], threads: int) -> None:
     """Loads the runtime library, and starts what the options ask for."""
+    import atexit
+
     from .kbuild_runtime import Runtime
 
     if not link.is_frozen():
@@ -151,6 +153,7 @@ def _watch_program(core: Any, compiler: Compiler, options: dict[str, Any], threa
         recorder = Recorder(options["profile"], core, compiler, runtime, threads or options["cores"])
         if tracer:
             tracer.around_runs = recorder.timed_trace
+            atexit.register(tracer.print_causes)
     if options["check"]:
         from .kbuild_steps import StepChecker
 

@@ -270,24 +270,26 @@ class Tape:
         self.tensors.wait()  # to ask for the shape of a failed op's result would hang
         callee = step.key[0]
         is_told_by_key = callee.reads_only_kinds or not (entry.step.operands or entry.number is not None)
-        step.outline = self._outline(result, is_told_by_key or callee.role in (Role.GRADIENT, Role.IN_PLACE))
+        is_plain = is_told_by_key or callee.role in (Role.GRADIENT, Role.IN_PLACE)
+        step.outline = self._outline(result, "" if is_plain else callee.name)
         operands = () if callee.role is Role.GRADIENT else self.tensors.among(given)
         owners = {self.tensors.memory_of(x): slot for x in operands if (slot := self.slot_of(x)) is not None}
         for slot in range(entry.first_slot, len(self.kinds)) if callee.name != "check_run" else ():
             if (owner := owners.setdefault(self.tensors.memory_of(self.tensor_at(slot)), slot)) != slot:
                 step.aliases.append((slot, owner))
 
-    def _outline(self, x: Any, may_be_plain: bool) -> Any:
+    def _outline(self, x: Any, op: str) -> Any:
+        """`op` names one that must give only tensors."""
         if isinstance(x, self.tensors.base):
             if (slot := self.slot_of(x)) is not None:
                 return slot
             self._add(x, kind := Kind(x.shape, x.dtype))
             return kind
         if type(x) in (tuple, list):
-            return type(x), tuple(self._outline(item, may_be_plain) for item in x)
-        if may_be_plain and (x is None or isinstance(x, (int, float, str, self.tensors.dtype_class))):
+            return type(x), tuple(self._outline(item, op) for item in x)
+        if not op and (x is None or isinstance(x, (int, float, str, self.tensors.dtype_class))):
             return type(x), x
-        self.flaw = "has an op that gives something else than tensors"
+        self.flaw = f"has {op or 'an op'}, which gives something else than tensors"
         return object, None
 
     def _follows(self, outline: Any, x: Any) -> bool:

@@ -35,6 +35,7 @@ from .kbuild_traces import CompiledTrace
 
 _FEWEST_OPS, _MOST_CALLS, _MOST_STEPS, _MOST_DOUBTS = 3, 10_000, 30_000, 3
 _SECONDS_PER_COMPILE, _SECONDS_PER_OP, _SECONDS_PER_DIFFERENTIATED_OP = 0.3, 0.005, 0.02
+_MOST_CAUSES_SHOWN = 8
 _HOOK = os.path.dirname(os.path.abspath(__file__))
 
 
@@ -381,7 +382,7 @@ class Tracer:
                 }
                 kept += step.children.values()
             self._samples = {family: None for family, paths in self._samples.items() if paths is None}
-            self._causes = Counter(dict(self._causes.most_common(3)))
+            self._causes = Counter(dict(self._causes.most_common(_MOST_CAUSES_SHOWN)))
 
     def _users_line(self) -> str:
         frame: Any = sys._getframe()
@@ -389,6 +390,11 @@ class Tracer:
         while frame.f_back and frame.f_code.co_filename.startswith(own):
             frame = frame.f_back
         return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+    def print_causes(self) -> None:
+        """Of the traces that ran eagerly."""
+        for cause, count in self._causes.most_common(_MOST_CAUSES_SHOWN):
+            print(f"kbuild: {count:,} traces ran eagerly, since {cause}", file=sys.stderr)
 
     def _note_totals(self, process: int) -> None:
         if os.getpid() == process and (self.counts or self._causes):

@@ -1,0 +1,43 @@
+"""Scripts with no `jit` under `kbuild run --fuse`."""
+
+import json
+import re
+
+import pytest
+
+from tests.support.running import EAGER, EVERYDAY, assert_the_same, plainly, run
+
+
+def traces(err):
+    """How many ran compiled, and how many there were."""
+    return tuple(map(int, re.search(r"(\d+) of (\d+) traces of eager code ran compiled", err).groups()))
+
+
+@pytest.mark.thorough(any_mindspore_python="2.10.0")
+def test_habits_that_a_trace_could_miss(project, any_mindspore_python):
+    fused, tally, _ = run(project, "--fuse", "--", any_mindspore_python, EAGER)
+    assert_the_same(fused, plainly(project.tmp, any_mindspore_python, EAGER), 1e-3)
+    assert tally["built"] > 10
+
+
+@pytest.mark.thorough
+def test_the_everyday_models_follow_their_plain_losses(project, any_mindspore_python):
+    train = [any_mindspore_python, EVERYDAY, "digits", "bert", "tagger", "unet", "oscillator", "--steps=6"]
+    fused, _, err = run(project, "--fuse", "--verify", "--", *train)
+    for ours, theirs in zip(fused, plainly(project.tmp, *train), strict=True):
+        assert ours["losses"] == pytest.approx(theirs["losses"], rel=1e-3), ours["model"]
+    compiled, total = traces(err)
+    assert compiled / total > 0.6 and " 0 unverified" in err
+
+
+def test_a_second_run_is_checked_and_profiled_and_builds_nothing(project, later_mindspore_python):
+    train = ["--", later_mindspore_python, EVERYDAY, "digits", "--steps=8"]
+    (first,), tally, err = run(project, "--fuse", *train)
+    assert tally["built"] == 2 and traces(err) == (12, 16)  # the gradient and the update, from the third step on
+    kept = {path: path.stat().st_mtime_ns for path in project.root.glob("akg_kernel_meta/.kbuild/traces/*")}
+    (second,), tally, err = run(project, "--fuse", "--check", "--profile-json=profile.json", *train)
+    assert second["losses"] == pytest.approx(first["losses"], rel=1e-5) and tally["built"] == 0
+    assert len(kept) == 2 and all(path.stat().st_mtime_ns == stamp for path, stamp in kept.items())
+    (profile,) = json.loads((project.root / "profile.json").read_bytes())["processes"]
+    assert [graph["name"].startswith("the trace of ") for graph in profile["graphs"]] == [True, True]
+    assert len(profile["kernels"]) == 2
