@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -22,7 +23,15 @@ def with_script(folder, python, has_kbuild=True):
 def test_the_first_run(tmp_path, mindspore_python):
     folder = tmp_path / "work"
     printed = follow(blocks("first-run.md", "console"), folder, with_script(folder, mindspore_python))
-    assert any(" native " in line and line.endswith("Default/network-WithLossCell") for line in printed)
+    assert any(" native " in line and line.startswith("Fused_Adam") for line in printed)
+
+
+def test_serving(tmp_path, later_mindspore_python):
+    environment = machine(folder := tmp_path / "work", later_mindspore_python)
+    export, serve = blocks("serving.md", "python")
+    (folder / "export.py").write_text(export)
+    follow(blocks("serving.md", "console"), folder, environment)
+    subprocess.run([sys.executable, "-c", serve], cwd=folder, check=True)
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +51,7 @@ def test_shipping_to_a_machine_with_kbuild(build_host, tmp_path, mindspore_pytho
     set_writable(folder, False)
     printed = follow(["$ kbuild run --fuse --cpu x86-64-v3 -- python train.py\n"], folder, environment)
     assert (
-        printed[-1].startswith("kbuild: 0 built, 0 cached, 1 already in place, 0 failed") and "only" not in printed[-1]
+        printed[-1].startswith("kbuild: 0 built, 0 cached, 2 already in place, 0 failed") and "only" not in printed[-1]
     )
     set_writable(folder, True)
     shutil.rmtree(folder / "akg_kernel_meta")
@@ -66,7 +75,7 @@ def test_shipping_to_a_machine_without_kbuild(build_host, tmp_path, mindspore_py
         path.unlink()
     set_writable(folder, False)
     printed = follow(blocks("shipping.md", "console", "Without kbuild"), folder, environment)
-    assert any("will be split" in line for line in printed)
+    assert any("eager code runs unfused" in line for line in printed)
 
     set_writable(folder, True)
     facts = kernels / ".kbuild/hook/frozen.json"

@@ -190,6 +190,7 @@ def _stage_labels(library: str) -> list[str]:
 
 
 def _stages(calls: list[Span], labels: list[str]) -> list[Stage]:
+    calls = [call for call in calls if len(call.stages) == len(labels)]  # one for any sizes is timed as a whole
     spans = [Span(label, 0, seconds) for call in calls for label, seconds in zip(labels, call.stages)]
     return [Stage(name, len(some), _seconds(some)) for name, some in _by_name(spans).items()]
 
@@ -198,8 +199,9 @@ def _floors(libraries: list[str], threads: int) -> dict[str, float]:
     works = {}
     for library in libraries:
         with contextlib.suppress(OSError, ValueError, DescriptionError):
-            if graph := parse(Path(library).with_suffix(".info").read_bytes()).graph:
-                works[library] = work_of(graph)
+            description = parse(Path(library).with_suffix(".info").read_bytes())
+            if description.graph and not description.dynamic:
+                works[library] = work_of(description.graph)
     return dict(zip(works, time_floors(list(works.values()), threads)))
 
 

@@ -4,6 +4,7 @@ These readers accept just what `schema.json` accepts. They raise a bare `Malform
 schema, which costs more than the rest of parsing, runs only to explain a fault.
 """
 
+import re
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -46,7 +47,7 @@ def field(owner: Any, key: str, kind: type) -> Any:
 def read_tensor(written: Any, group: int = 0, names: Names = _NO_NAMES) -> WrittenTensor:
     shape = field(written, "shape", list)
     for extent in shape:
-        if (type(extent) is not int or extent < -2) and type(extent) is not str:
+        if (type(extent) is not int or extent < -2) and not (type(extent) is str and re.search("n[0-9]", extent)):
             raise MalformedError
     layout, value = written.get("format", ""), written.get("value")
     if names or str in map(type, shape):

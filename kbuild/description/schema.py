@@ -19,7 +19,7 @@ _READERS: dict[str, Callable[[Any, int], object]] = {"#/$defs/op": read_op, "#/$
 def _unless_sound(validator: Any, reference: str, instance: Any, schema: Any) -> Iterator[Any]:
     """The schema takes a hundred times as long as the reader, so it looks only at what that refuses."""
     if reference in _READERS:
-        with contextlib.suppress(MalformedError):
+        with contextlib.suppress(MalformedError, DescriptionError):
             _READERS[reference](instance, 0)
             return
     yield from jsonschema.Draft202012Validator.VALIDATORS["$ref"](validator, reference, instance, schema)

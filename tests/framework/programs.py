@@ -7,6 +7,7 @@ import os
 import resource
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import mindspore as ms
@@ -145,8 +146,9 @@ def loaded_in_eager_mode():
 def eager_with_jit():
     ms.set_context(mode=ms.PYNATIVE_MODE)
     ms.jit(_logarithm)(ms.Tensor(X)).asnumpy()
-    for _ in range(60):
-        _logarithm(ms.Tensor(np.tile(X, (200, 100)))).asnumpy()
+    x, started = ms.Tensor(np.tile(X, (200, 100))), time.monotonic()
+    while time.monotonic() - started < 1.5:
+        _logarithm(x).asnumpy()
 
 
 class Wide(nn.Cell):

@@ -33,11 +33,18 @@ def test_the_everyday_models_follow_their_plain_losses(project, any_mindspore_py
 def test_a_second_run_is_checked_and_profiled_and_builds_nothing(project, later_mindspore_python):
     train = ["--", later_mindspore_python, EVERYDAY, "digits", "--steps=8"]
     (first,), tally, err = run(project, "--fuse", *train)
-    assert tally["built"] == 2 and traces(err) == (12, 16)  # the gradient and the update, from the third step on
+    assert tally["built"] == 2 and traces(err) == (6, 8)
     kept = {path: path.stat().st_mtime_ns for path in project.root.glob("akg_kernel_meta/.kbuild/traces/*")}
-    (second,), tally, err = run(project, "--fuse", "--check", "--profile-json=profile.json", *train)
+    (second,), tally, err = run(project, "--fuse", "--profile-json=profile.json", *train)
     assert second["losses"] == pytest.approx(first["losses"], rel=1e-5) and tally["built"] == 0
-    assert len(kept) == 2 and all(path.stat().st_mtime_ns == stamp for path, stamp in kept.items())
+    assert len(kept) == 1 and all(path.stat().st_mtime_ns == stamp for path, stamp in kept.items())
     (profile,) = json.loads((project.root / "profile.json").read_bytes())["processes"]
-    assert [graph["name"].startswith("the trace of ") for graph in profile["graphs"]] == [True, True]
-    assert len(profile["kernels"]) == 2
+    (trace,) = (graph for graph in profile["graphs"] if graph["name"].startswith("the trace of "))
+    assert [kernel["calls"] for kernel in trace["kernels"]] == [5]
+    assert "check: 4 steps end where the unfused ones do" in run(project, "--fuse", "--check", *train)[2]
+
+
+@pytest.mark.thorough
+def test_a_profile_names_the_line_at_which_a_trace_is_cut(project, mindspore_python):
+    _, _, err = run(project, "--fuse", "--profile", "--", mindspore_python, EAGER)
+    assert re.search(r"traces ran eagerly, since \w+ was cut at eager.py:\d+, where", err)

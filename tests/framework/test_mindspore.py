@@ -175,7 +175,7 @@ def test_sizes_that_do_not_broadcast_fail_by_name(project, any_mindspore_python)
 def test_a_child_has_all_the_cores_and_a_refused_workspace_raises(project, any_mindspore_python):
     programs = ("threads", "threads_of_a_child", "short_of_memory")
     (own, childs, raised), _, _ = run(project, "--fuse", "--", any_mindspore_python, PROGRAMS, *programs)
-    assert own == childs == usable_cores() and re.match(r"out of memory: the kernel Fused_MatMul.* bytes", raised)
+    assert own == childs == usable_cores() and re.match(r"out of memory: the kernel Fused_MatMul.* workspace", raised)
 
 
 @pytest.mark.parametrize("is_late", [False, True])

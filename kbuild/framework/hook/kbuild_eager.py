@@ -12,7 +12,7 @@ from .kbuild_compiling import Compiler
 from .kbuild_cores import text_of
 
 _EAGER_THREAD = "backend_queue"  # MindSpore runs eager ops there, and nothing else
-_LARGE_SHARE, _LEAST_SECONDS = 0.25, 0.1
+_LARGE_SHARE, _LEAST_SECONDS = 0.25, 0.5  # the first use of each op is slow
 
 
 def note_eager_time_at_exit(compiler: Compiler) -> None:

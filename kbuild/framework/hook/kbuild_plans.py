@@ -37,6 +37,10 @@ class UnorderedError(NoPlanError):
     """The pass would move the graph's ops too."""
 
 
+class MissingPlanError(NoPlanError):
+    """The kernel folder lacks it, or one of its files."""
+
+
 class Plan(NamedTuple):
     document: dict[str, Any]
     interpreter: Interpreter
@@ -120,7 +124,7 @@ class Plans:
             raise NoPlanError("has no op that a kernel takes")
         (name,), arrays = document["kernels"], [_constant(x, constants) for x in document["kept"]]
         with _loading():
-            kernel = self._runtime.kernel(f"{folder}/{name}.so", name)
+            kernel = self._runtime.kernel(f"{folder}/{name}.so", name, has_sizes=True)
 
         def at(sizes: Mapping[str, int], parameters: Any) -> Plan:
             plan = document | {key: sizing.with_sizes(document[key], sizes) for key in ("functions", "given")}
@@ -198,7 +202,9 @@ def _loading() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise NoPlanError(f"has a plan that does not load: {' '.join(str(error).strip('-').split())[:200]}") from error
+        raise MissingPlanError(
+            f"has a plan that does not load: {' '.join(str(error).strip('-').split())[:200]}"
+        ) from error
 
 
 def _new_plan(mindir: bytes, heading: dict[str, Any]) -> tuple[dict[str, Any], Callable[[Any], Any]]:
@@ -215,7 +221,8 @@ def _stored_plan(mindspore: MindSpore, mindir: bytes, folder: str) -> tuple[dict
             plan = json.load(file)
     except (OSError, ValueError):
         plan = {}
-    plan = plan if plan.get("version") == VERSION else {"refusal": "has no plan in the frozen folder"}
+    if plan.get("version") != VERSION:
+        raise MissingPlanError("has no plan in the frozen folder")
     return plan, lambda one: outline.constant_at(model, one["constant"])
 
 

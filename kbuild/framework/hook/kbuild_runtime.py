@@ -10,6 +10,7 @@ from ctypes import c_int64, c_void_p
 
 KEPT_BLOCKS = 4  # of workspace: so many kernels can run at once without mapping memory
 _TABLE, _RAISER = "kbuild_runtime_1", "kbuild_raise_1"
+_OBSERVER = ctypes.CFUNCTYPE(None, c_void_p, ctypes.c_int64)  # takes an address in a kernel, and the stages done
 _THROWERS = ("_ZSt21__throw_runtime_errorPKc", "_ZSt24__throw_invalid_argumentPKc")  # each takes the message
 
 
@@ -59,7 +60,7 @@ class Runtime:
         library = ctypes.CDLL("libstdc++.so.6")
         (c_void_p * 2).in_dll(ctypes.CDLL(None), _RAISER)[:] = [address_of(library, name) for name in _THROWERS]
 
-    def kernel(self, path: str, name: str) -> Callable[[Sequence[int]], None]:
+    def kernel(self, path: str, name: str, has_sizes: bool = False) -> Callable[[Sequence[int]], None]:
         """Loads a kernel, to call on its tensors' addresses and then any sizes'. A failure raises `RuntimeError`."""
         library, call = ctypes.CDLL(path), self.library["kbuild_call"]
         can_fail = hasattr(library, f"{name}_checked")
@@ -72,7 +73,14 @@ class Runtime:
             if failure := call(entry, struct.pack(f"{1 + len(addresses)}P", callbacks, *addresses)):
                 raise RuntimeError(failure.decode())
 
-        return run
+        def observed(addresses: Sequence[int]) -> None:
+            """A kernel for any sizes tells a profiler nothing itself."""
+            observe = _OBSERVER(self.state.observe) if self.state.observe else lambda *_: None
+            observe(entry, 0)
+            run(addresses)
+            observe(entry, 1)
+
+        return observed if has_sizes else run
 
     def use_threads(self, threads: int, flushes_subnormals: bool = False) -> None:
         """Runs kernels on at most so many threads, in place of the caller's OpenMP."""

@@ -25,7 +25,7 @@ from .kbuild_compiling import Compiler
 from .kbuild_intercepts import Intercepts
 from .kbuild_patience import Budget, Site, Trace
 from .kbuild_patterns import Pattern, shapes_of
-from .kbuild_plans import NoPlanError, Plans
+from .kbuild_plans import MissingPlanError, NoPlanError, Plans
 from .kbuild_replay import catch_up, preview
 from .kbuild_runs import around_graph_runs
 from .kbuild_sizes import is_time_for_symbols
@@ -310,6 +310,8 @@ class Tracer:
             difference = compiled.difference(tape, live)
         except NoPlanError as error:
             trace.refusal = f"a trace of {self._site.name} {error}"
+            if isinstance(error, MissingPlanError):
+                print(f"kbuild: warning: eager code runs unfused, because {trace.refusal}", file=sys.stderr)
             return
         except (UnfitError, RuntimeError):
             return
