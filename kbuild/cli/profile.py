@@ -50,6 +50,7 @@ def _table(subject: str, profile: Steps) -> str:
     for kernel in profile.kernels[:_MOST_ROWS]:
         distance = f"{kernel.seconds / kernel.calls / kernel.floor:.2f}" if kernel.floor else "-"
         lines.append(row(f"  {kernel.name}", kernel.calls, kernel.seconds, distance))
+        lines += [f"    from {printable(kernel.source)}"] * bool(kernel.source)
         if kernel.share >= _LARGE_SHARE and len(kernel.stages) > 1:
             lines += [row(f"    {x.name}", x.calls, x.seconds) for x in kernel.stages[:_MOST_STAGES]]
     if rest := profile.kernels[_MOST_ROWS:]:

@@ -41,6 +41,7 @@ class Kernel(NamedTuple):
     share: float
     floor: float | None  # seconds, for one call
     stages: list[Stage]  # the slowest first
+    source: str  # the file and line of the function or cell that it was made from, if that is the program's own
 
 
 class Op(NamedTuple):
@@ -91,11 +92,19 @@ def _profile(folder: Path, trace: Trace) -> Profile:
 
     steps, floors = _without_first_runs(runs), _floors(list(labels), record["threads"])
 
+    places = {call.name: record["places"].get(run.name, "") for run in runs for call in _within(calls, [run])}
+
     def summed(some: list[Span]) -> Steps:
         own_calls, own_ops, total = _within(calls, some), _within(ops, some), _seconds(some)
         kernels = [
             Kernel(
-                Path(path).stem, len(spans), seconds, seconds / total, floors.get(path), _stages(spans, labels[path])
+                Path(path).stem,
+                len(spans),
+                seconds,
+                seconds / total,
+                floors.get(path),
+                _stages(spans, labels[path]),
+                places[path],
             )
             for path, spans in _by_name(own_calls).items()
             for seconds in [_seconds(spans)]

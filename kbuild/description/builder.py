@@ -72,6 +72,8 @@ class Builder:
         if left == right or (broadcasts and 1 in (left, right)):
             return True
         if not is_known(left, right):
+            if sizes.spelled_out(left) == sizes.spelled_out(right):
+                return True
             self.conditions[Condition(left, right, broadcasts)] = None
         return not is_known(left, right)
 
@@ -98,7 +100,12 @@ class Builder:
     def tensor(self, shape: Shape, dtype: DType, value: tuple[Number, ...] | None = None) -> Tensor:
         size = math.prod(filter(None, shape))
         if isinstance(size, sizes.Size):
-            if len(size.terms) > 1:  # as after joining or padding along an unknown axis
+            shape = tuple(map(sizes.as_extent, shape))
+            size = math.prod(filter(None, shape))
+        if isinstance(size, sizes.Size):
+            if not all(self.can_fit(1, total) for total in sorted(sizes.sums_in(size), key=str)):
+                raise UnknownSizeError
+            if len(size.terms) > 1:  # as after joining or padding along an axis of -1
                 raise UnknownSizeError
             (size,) = size.terms.values()
         if size * dtype.size > MAX_TENSOR_BYTES:

@@ -51,7 +51,7 @@ def read_tensor(written: Any, group: int = 0, names: Names = _NO_NAMES) -> Writt
             raise MalformedError
     layout, value = written.get("format", ""), written.get("value")
     if names or str in map(type, shape):
-        shape, value = with_values(shape, names), with_values(value, names)
+        shape, value = with_values(shape, names), with_values(value, names, is_shape=False)
     if len(shape) > MAX_RANK or type(layout) is not str or type(value) is dict:
         raise MalformedError
     name, type_name = field(written, "tensor_name", str), field(written, "data_type", str)

@@ -39,6 +39,7 @@ class Atom:
     | `min`, `max` | any number | |
     | `broadcast` | any number | the first that is not 1, or else 1 |
     | `differs` | a, b | 0 if they are equal, and else 1 |
+    | `sum` | a polynomial | its value, which a call must make at least 1; see `as_extent` |
     """
 
     text: str
@@ -153,6 +154,33 @@ def unknown_extent(argument: int, axis: int, least: int, guess: int) -> int:
     return Size({(Atom(f"n{argument}_{axis}", "extent", (argument, axis), least, guess),): 1})
 
 
+def as_extent(size: int) -> int:
+    """A sum, such as a length less 1, becomes one factor. So a tensor's size stays a product, which loops can split."""
+    if not isinstance(size, Size) or len(size.terms) == 1 or not isinstance(size := spelled_out(size), Size):
+        return size
+    if len(size.terms) == 1 or any(atom.kind != "extent" or atom.least < 1 for atoms in size.terms for atom in atoms):
+        return size
+    if (common := common_divisor(size)) != 1:  # so that `3*n - 3` is the same as three times `n - 1`
+        return common * as_extent(size // common)
+    least = max(1, least_of(size)) if surely_at_least(size, least_of(size)) else 1
+    return Size({(Atom(str(size), "sum", (size,), least, max(1, size.hint)),): 1})
+
+
+def sums_in(size: int) -> set[int]:
+    """Those that `as_extent` has made factors of."""
+    return {atom.operands[0] for atoms in terms_of(size) for atom in atoms if atom.kind == "sum"}
+
+
+def spelled_out(size: int) -> int:
+    """Undoes `as_extent`."""
+    if not sums_in(size):
+        return size
+    return sum(
+        n * math.prod(x.operands[0] if x.kind == "sum" else Size({(x,): 1}) for x in atoms)
+        for atoms, n in terms_of(size).items()
+    )
+
+
 def only_atom(size: int, kind: str) -> Atom | None:
     """The atom of this kind that the size is, if it is one."""
     (atoms, coefficient), *others = terms_of(size).items()
@@ -188,7 +216,9 @@ def surely_at_least(a: int, b: int) -> bool:
         for atoms, n in difference.terms.items()
         for picks in itertools.product(*((atom, None) for atom in atoms))
     )
-    return min(terms_of(shifted).values()) >= 0
+    if min(terms_of(shifted).values()) >= 0:
+        return True
+    return bool(sums_in(difference)) and surely_at_least(spelled_out(difference), 0)
 
 
 def split(a: int, b: int) -> tuple[int, int]:
@@ -304,6 +334,7 @@ _OPERATIONS: Mapping[str, Callable[[int, int], int]] = {
     "max": larger,
     "broadcast": broadcast,
     "differs": differs,
+    "sum": lambda a, b: a + b,
 }
 
 

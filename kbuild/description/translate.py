@@ -174,7 +174,7 @@ class Translation:
         try:
             if op.name not in RULES:
                 raise UnsupportedOpError("is an unknown op")
-            expand, attributes = RULES[op.name]
+            expand, attributes, _ = RULES[op.name]
             attributes.check(op.attrs)
             produced = expand(Call(op, self, attributes))
             results = [produced] if isinstance(produced, Tensor) else produced

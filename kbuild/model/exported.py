@@ -19,9 +19,10 @@ from kbuild.model.in_place import without_writes_into_results
 from kbuild.model.operands import SIGNATURES, SIGNATURES_FOR_ANY_SIZES, WRITTEN_OPERANDS
 from kbuild.model.ordering import Ordering
 from kbuild.model.scalars import ON_SCALARS, ON_SHAPES, Undecided
+from kbuild.model.schema import Kind
 from kbuild.model.shapes import numbers_in, told_by_operands
 from kbuild.model.spelling import drawing, spelled
-from kbuild.model.values import Closure, Literal, Op, Pack, Result, Storage, Tensor, Value, leaves, new_value
+from kbuild.model.values import Closure, Literal, Op, Pack, Result, Storage, Tensor, Token, Value, leaves, new_value
 
 _DEEPEST_CALL, _LIKELY_BATCH, _LIKELY_LENGTH = 100, 1, 64
 _AS_TENSORS, _FROM_TENSORS = ("ScalarToTensor", "TupleToTensor"), ("TensorToScalar", "TensorToTuple")
@@ -95,7 +96,7 @@ def ranges_of(exported: Exported) -> dict[str, list[int | None]]:
     """For each size its least and its greatest value, by the limits that are about it alone."""
     ranges: dict[str, list[Any]] = {name: [1, None] for name in exported.hints}
     for smaller, larger in exported.limits:
-        terms = dict(sizes.terms_of(larger - smaller))
+        terms = dict(sizes.terms_of(sizes.spelled_out(larger - smaller)))
         spare = terms.pop((), 0)
         for atoms, factor in terms.items() if len(terms) == 1 else ():
             if (known := ranges.get("*".join(atom.text for atom in atoms))) and factor > 0:
@@ -127,6 +128,8 @@ class _Reader:
     def __init__(self, model: Any, inputs: dict[str, Storage], parameters: list[Storage]) -> None:
         self._graphs, self._inputs = (model.graph, *model.functions), inputs
         self._primitives, self._shared = dataflow.primitives_of(model), dataflow.constants_of(model)
+        writers = {name for name, attributes in self._primitives.values() if attributes.get("side_effect_mem")}
+        self._views = writers if all(name.endswith("View") for name in writers) else set()  # copies would do as well
         self._shared |= zip((x.name for x in model.graph.parameter), parameters)
         extents = (extent for x in inputs.values() for extent in x.type.shape)
         self._hints = {atom.text: atom.hint for extent in extents for atom in sorted(sizes.extents_in(extent))}
@@ -149,7 +152,7 @@ class _Reader:
         while isinstance(callee, Closure) and not isinstance(callee.function, int):
             arguments, callee = callee.arguments + arguments, callee.function
         if not isinstance(callee, Closure) or not isinstance(callee.function, int) or depth > _DEEPEST_CALL:
-            raise ModelError("has a loop or a branch on a tensor, which one kernel cannot hold")
+            raise ModelError("has a loop or a branch on a tensor, or an index that MindSpore works out as it runs")
         graph, arguments, prefix = self._graphs[callee.function], callee.arguments + arguments, f"{next(self._calls)}:"
         if len(graph.input) != len(arguments) or len(self._ops) > mindir.MAX_NODES:
             raise ModelError("is damaged, or has too many ops")
@@ -164,8 +167,11 @@ class _Reader:
 
         for node in (node for node in graph.node if node.op_type != "Constant"):
             name, attributes = self._primitives.get(node.op_type, ("", {}))
+            is_view = name in self._views
+            name, attributes = (name.removesuffix("View"), {}) if is_view else (name, attributes)
             names = [*node.input] if name else [str(node.op_type).removeprefix("REF::"), *node.input]
             operands, earlier = list(map(value_of, names)), [prefix + x for x in names]
+            operands = [x for x in operands if not (is_view and isinstance(x, Token))]
             if not name:
                 values[node.name], last = self._call(operands[0], operands[1:], earlier, depth + 1)
                 self._ordering.add(prefix + node.name, [last], None)
@@ -188,8 +194,11 @@ class _Reader:
             return self._numbers[operands[0]]
         if name == "Switch" and literals and len(operands) == 3:
             return operands[1] if self._decided(literals[0], operands[1], operands[2], node) else operands[2]
-        if name in dataflow.SEQUENCES and len(literals) == len(operands):
-            return Literal(tuple(literals), None)
+        if name in dataflow.SEQUENCES:
+            is_list = name != "MakeTuple" or any(x.name == "shape" and x.type == Kind.LIST for x in node.attribute)
+            if len(literals) < len(operands):
+                return Pack(operands, is_list)
+            return Literal(literals if is_list else tuple(literals), None)
         if name in ON_SCALARS and len(literals) == len(operands):
             try:
                 return Literal(ON_SCALARS[name](*literals), None)
@@ -248,7 +257,7 @@ class _Reader:
             return "has no rule"
         try:
             for result, shape in zip(results, told_by_operands(op, [x.type.shape for x in results])):
-                result.type = result.type._replace(shape=shape)
+                result.type = result.type._replace(shape=tuple(map(sizes.as_extent, shape)))
         except (InvalidOpError, UnsupportedOpError, IndexError, TypeError) as error:
             return str(error)
         writes, op.writes = op.writes, [x for x in op.writes if not op.name.startswith("Inplace")]

@@ -1,6 +1,6 @@
 """The ops of a graph that kbuild's rules take, and what each of their operands is to a rule.
 
-An op with no signature here, or with other operands than its signature has, is MindSpore's.
+An op with no signature, here or at its rule, or with other operands than its signature has, is MindSpore's.
 
 | in a signature | the operand |
 |---|---|
@@ -11,8 +11,10 @@ An op with no signature here, or with other operands than its signature has, is 
 | `?` | stays an operand unless it is None |
 | a word | becomes the attribute of that name |
 | `_` | cannot matter, mostly since the declared result says the same |
-| `-` | must be None |
+| `1` | stays an operand, and None becomes 1 |
 """
+
+from kbuild.description.rules import RULES
 
 _SIGNATURES = {
     ".": """
@@ -63,7 +65,7 @@ _SIGNATURES = {
         Argmax ArgMaxWithValue ArgMinWithValue Conv2DBackpropFilter Conv2DBackpropInput Conv2DTranspose ReduceMax
         ReduceMean ReduceMin Split
     """,
-    ". _ axis": "SplitWithSize",
+    ". _ axis": "Chunk SplitWithSize",
     ". axis _": "ReduceAll ReduceAny",
     ". axis _ _": "MeanExt SumExt",
     ". . axis": "SoftmaxBackward",
@@ -71,10 +73,11 @@ _SIGNATURES = {
     ". data_format": "BiasAddGrad",
     ". . data_format": "BiasAdd",
     ". keep_prob Seed0 Seed1": "Dropout",
-    ". . - - reduction": "BCEWithLogitsLoss",
-    ". . . - - reduction": "BinaryCrossEntropyWithLogitsBackward",
+    ". . 1 1 reduction": "BCEWithLogitsLoss",
+    ". . . 1 1 reduction": "BinaryCrossEntropyWithLogitsBackward",
     ". _ align_corners half_pixel_centers": """
-        ResizeBilinearGrad ResizeBilinearV2 ResizeNearestNeighborV2 ResizeNearestNeighborV2Grad
+        ResizeBilinearGrad ResizeBilinearV2 ResizeNearestNeighbor ResizeNearestNeighborGrad ResizeNearestNeighborV2
+        ResizeNearestNeighborV2Grad
     """,
     ". . . . . is_training epsilon momentum data_format": "BatchNorm",
     ". . . . . _ is_training epsilon data_format": "BatchNormGrad",
@@ -82,20 +85,23 @@ _SIGNATURES = {
     ". . . . . begin_norm_axis begin_params_axis": "LayerNormGrad",
 }
 SIGNATURES = {name: signature.split() for signature, names in _SIGNATURES.items() for name in names.split()}
-# What only a graph that is one kernel may have: ops on its sizes, and one whose second result no rule gives.
+SIGNATURES |= {name: rule.signature.split() for name, rule in RULES.items() if rule.signature}
+# What only a graph that is one kernel may have: ops on its sizes, and those whose second result no rule gives.
 SIGNATURES_FOR_ANY_SIZES = {
     "BroadcastTo": [".", "_"],
     "MaxPool3DWithArgmax": ["."],
+    "MaxPoolWithArgmaxV2": ["."],
     "Range": [".", "_", ".", "_"],
     "ScalarToTensor": [".", "_"],
     "TupleToTensor": [".", "_"],
 }
-FIRST_RESULT_ONLY = {"MaxPool3DWithArgmax"}
+FIRST_RESULT_ONLY = {"MaxPool3DWithArgmax", "MaxPoolWithArgmaxV2"}
 ONLY_ON_FLOATS = {"DivMod"}  # MindSpore truncates a quotient of integers through float32
 # The ops whose rule has another name.
 RULE_NAMES = {
     "AddScalar": "AddExt",
     "BatchMatMulExt": "MatMulExt",
+    "Chunk": "Split",
     "Divs": "Div",
     "EqScalar": "Equal",
     "FlattenExt": "Reshape",
@@ -114,6 +120,8 @@ RULE_NAMES = {
     "PowTensorScalar": "Pow",
     "RemainderTensorScalar": "FloorMod",
     "RemainderTensorTensor": "FloorMod",
+    "ResizeNearestNeighbor": "ResizeNearestNeighborV2",
+    "ResizeNearestNeighborGrad": "ResizeNearestNeighborV2Grad",
     "ScalarToTensor": "Cast",
     "SplitWithSize": "Split",
     "SubScalar": "SubExt",
@@ -125,5 +133,6 @@ WRITTEN_OPERANDS = {
     **dict.fromkeys(("Assign", "AssignAdd", "AssignSub", "ScatterNdUpdate", "ScatterUpdate"), (0,)),
     **dict.fromkeys(("Adam", "AdamWeightDecay", "ApplyAdadelta", "ApplyAdaMax", "ApplyFtrl"), (0, 1, 2)),
     **dict.fromkeys(("ApplyAdagrad", "ApplyAdagradV2", "ApplyMomentum"), (0, 1)),
+    "ApplyAdamWithAmsgradV2": (0, 1, 2, 3),
     "SGD": (0, 3, 5),
 }

@@ -7,7 +7,7 @@ from typing import Any
 from kbuild.description.builder import normal_axis, with_extent
 from kbuild.description.errors import UnsupportedOpError
 from kbuild.description.graph import UNKNOWN, Shape
-from kbuild.description.sizes import divides, is_known
+from kbuild.description.sizes import as_extent, divides, is_known
 from kbuild.model.describing import inlined
 from kbuild.model.mindir import UNKNOWN_RANK
 from kbuild.model.operands import SIGNATURES
@@ -28,7 +28,7 @@ def _shape(op: Op, position: int = 0) -> Shape:
 
 
 def _reshaped(op: Op) -> Shape:
-    wanted, size = numbers_in(op.operands[1]), math.prod(_shape(op))
+    wanted, size = list(map(as_extent, numbers_in(op.operands[1]))), math.prod(_shape(op))
     if UNKNOWN in wanted and not divides(-math.prod(wanted), size):
         raise UnsupportedOpError(f"cannot cut every {list(_shape(op))} into {wanted}")
     return tuple(size // -math.prod(wanted) if n == UNKNOWN else n for n in wanted)
@@ -85,12 +85,19 @@ def _listed(position: int) -> Callable[[Op], Shape]:
     return lambda op: tuple(numbers_in(op.operands[position]))
 
 
+def _pooled(op: Op) -> Shape:
+    """A side of -1 stays as it is."""
+    shape, sides = _shape(op), op.attributes["output_size"]
+    return (*shape[:-2], *(own if n == UNKNOWN else n for n, own in zip(sides, shape[-2:])))
+
+
 def _resized(op: Op) -> Shape:
     return (*_shape(op)[:2], *numbers_in(op.operands[1]))
 
 
 # For the ops whose rules go by their declared result.
 _OF_RESULT: dict[str, Callable[[Op], Shape]] = {
+    "AdaptiveAvgPool2D": _pooled,
     "BatchMatMulExt": _multiplied,
     "BroadcastTo": _broadcast,
     "Conv2DTranspose": _listed(2),
@@ -104,14 +111,45 @@ _OF_RESULT: dict[str, Callable[[Op], Shape]] = {
     "ReduceSum": _summed,
     "Reshape": _reshaped,
     "ResizeBilinearV2": _resized,
+    "ResizeNearestNeighbor": _resized,
     "ResizeNearestNeighborV2": _resized,
+    "ScatterNd": _listed(2),
     "Squeeze": _squeezed,
     "StridedSliceGrad": _listed(1),
     "UnsortedSegmentSum": lambda op: (*numbers_in(op.operands[2]), *_shape(op)[len(_shape(op, 1)) :]),
     **dict.fromkeys(("FillV2", "Ones", "Zeros"), _listed(0)),
 }
-_KEEPING_RANK = (["."], [".", "."], [".", "#"])  # as signatures
-_KEEPING_AXES = ("AdaptiveAvgPool2D", "GroupNorm", "LSTM", "Split", "SplitWithSize")
+_SIMPLE = (["."], [".", "."], [".", "#"], [".", "="])  # as signatures; such an op's result has its operands' rank
+_KEEPING_RANK = """
+    AddExt AddN AddScalar Addcmul AvgPool BatchMatMul BiasAdd Cast Chunk ClampScalar Concat CumSum DivMod GatherD
+    LayerNorm MaskedFill MaskedFillScalar MatMul PadV3 Select Slice Split SplitWithSize SubExt SubScalar Triu
+    ZerosLikeExt
+"""
+_REDUCTIONS = "ArgMaxWithValue ArgMinWithValue MeanExt ReduceAll ReduceAny ReduceMax ReduceMean ReduceMin SumExt"
+_KEEPING_AXES = ("Chunk", "GroupNorm", "LSTM", "Split", "SplitWithSize")
+
+
+def _ranks(op: Op, results: int) -> list[int]:
+    """For an op whose results' ranks MindSpore has lost, as it does after a padded `nn.MaxPool2d`."""
+    ranks = [len(x.type.shape) for x in op.uses() if isinstance(x, Tensor)]
+    if op.name in _REDUCTIONS.split():
+        axes = op.operands[1].value if isinstance(op.operands[1], Literal) else numbers_in(op.operands[1])
+        dropped = 1 if type(axes) is int else len(axes or ()) or ranks[0]
+        return [ranks[0] - dropped * (not numbers_in(op.operands[2])[0])] * results
+    if op.name == "StridedSlice":
+        added, dropped = (numbers_in(x)[0].bit_count() for x in op.operands[7:9])
+        return [ranks[0] + added - dropped]
+    if op.name == "Gather":
+        return [ranks[0] + len(_shape(op, 1)) - 1 - numbers_in(op.operands[3])[0]]
+    if op.name == "Tile":
+        return [max(ranks[0], len(numbers_in(op.operands[1])))]
+    if op.name in ("Argmax", "Stack", "Unstack"):
+        return [ranks[0] + (1 if op.name == "Stack" else -1)] * results
+    if op.name in ("BatchNorm", "GroupNorm"):
+        return [ranks[0], *[1 + (op.name == "GroupNorm")] * (results - 1)]
+    if op.name in _KEEPING_RANK.split() or (SIGNATURES.get(op.name, ["."]) in _SIMPLE and op.name != "GatherNd"):
+        return [max(ranks)] * results
+    raise UnsupportedOpError("has a result of unknown rank")
 
 
 def told_by_operands(op: Op, declared: Sequence[Shape]) -> list[Shape]:
@@ -119,13 +157,16 @@ def told_by_operands(op: Op, declared: Sequence[Shape]) -> list[Shape]:
     if op.name in _OF_RESULT and (UNKNOWN in declared[0] or declared[0] == UNKNOWN_RANK):
         return [_OF_RESULT[op.name](op)]
     if UNKNOWN_RANK in declared:
-        is_simple = SIGNATURES.get(op.name, ["."]) in _KEEPING_RANK and op.name not in ("GatherNd", "Tile", "Unstack")
-        if not is_simple and op.name not in ("AddN", "Cast", "MaskedFill", "MaskedFillScalar", "Select"):
-            raise UnsupportedOpError("has a result of unknown rank")
-        declared = [(UNKNOWN,) * max(len(x.type.shape) for x in op.uses() if isinstance(x, Tensor))] * len(declared)
+        ranks = _ranks(op, len(declared))
+        declared = [(UNKNOWN,) * rank if x == UNKNOWN_RANK else x for x, rank in zip(declared, ranks)]
     if op.name not in _KEEPING_AXES:
         return list(declared)
     shape = _shape(op)
+    if op.name == "GroupNorm":
+        return [shape, *[(shape[0], *numbers_in(op.operands[1]))] * 2]
+    if op.name == "Chunk":
+        parts, axis = (numbers_in(x)[0] for x in op.operands[1:3])
+        shape = with_extent(shape, axis := normal_axis(axis, len(shape)), shape[axis] // parts)
     if op.name == "Split":
         axis, parts = (numbers_in(x)[0] for x in op.operands[1:3])
         shape = with_extent(shape, axis := normal_axis(axis, len(shape)), shape[axis] // parts)

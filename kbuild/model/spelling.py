@@ -69,9 +69,9 @@ def spelled(op: Op, signatures: Mapping[str, list[str]]) -> Spelling | None:
     for role, operand in zip(signature, given):
         if role == "*" and isinstance(operand, Pack):
             operands += [x if isinstance(x, Tensor) else None for x in operand.items]
-        elif role in "-?" and isinstance(operand, Literal) and operand.value is None:
-            continue
-        elif role in ".?":
+        elif role in "1?" and isinstance(operand, Literal) and operand.value is None:
+            operands += [_as_constant(Literal(1.0, None))] * (role == "1")
+        elif role in ".1?":
             operands.append(operand if isinstance(operand, Tensor) else _as_constant(operand))
         elif role in "#=" and (number := _as_constant(operand)) and type(number["value"]) is not list:
             like = results[0] if role == "#" else given[0]

@@ -16,6 +16,7 @@ import numpy as np
 from kbuild import machine
 from kbuild.errors import KbuildError, KernelIndexError, KernelMemoryError
 from kbuild.framework.hook.kbuild_runtime import Runtime, address_of
+from kbuild.framework.hook.kbuild_sizes import value_of
 from kbuild.runtime import model_format
 from kbuild.runtime.libraries import load_library
 
@@ -158,7 +159,7 @@ def _sized(model: Mapping[str, Any], given: tuple[tuple[int, ...], ...]) -> tupl
     sizes: dict[str, int] = {}
 
     def shape_of(stated: Mapping[str, Any]) -> tuple[int, ...]:
-        return tuple(model_format.value_of(model_format.terms_of(extent), sizes) for extent in stated["shape"])
+        return tuple(value_of(extent, sizes) for extent in stated["shape"])
 
     for shape, stated in zip(given, model["inputs"]):
         subject = f"the input {stated['name']!r}"

@@ -12,7 +12,6 @@
 """
 
 import json
-import math
 import os
 import re
 from collections.abc import Mapping
@@ -38,16 +37,6 @@ def host_lacks(target: Mapping[str, Any]) -> str:
         present = next((line for line in lines if line.startswith(("flags", "Features"))), "").split()
     missing = [name for name in flags_needed(target) if name not in present]
     return (missing and f"this host's CPU lacks {', '.join(missing)}; build it again with --cpu") or ""
-
-
-def terms_of(extent: int | str) -> list[list[int | str]]:
-    """A sum of products."""
-    terms = (term.strip().split("*") for term in str(extent).strip("()").split("+"))
-    return [[factor if factor.startswith("n") else int(factor) for factor in term] for term in terms]
-
-
-def value_of(terms: list[list[int | str]], sizes: Mapping[str, int]) -> int:
-    return sum(math.prod(sizes[x] if isinstance(x, str) else x for x in term) for term in terms)
 
 
 def index_of(weights: Any) -> tuple[dict[str, Any], int]:

@@ -90,6 +90,8 @@ STATISTICS = _calls("""
     ops.SigmoidCrossEntropyWithLogits()(x, m.astype(x.dtype))
     ops.SoftmaxCrossEntropyWithLogits()(x, ops.softmax(y))[0] | ops.cross_entropy(x[:5], i)
     ops.cross_entropy(x[:5], i, label_smoothing=0.1) | ops.nll_loss(x[:5] * 2, i) | ops.SquareSumAll()(x, y)[0]
+    ops.binary_cross_entropy_with_logits(x, ops.sigmoid(y), y[0].abs(), y[1].abs()) | ops.chunk(x * y, 4, 1)[3]
+    ops.scatter_nd(ms.Tensor([[1], [0], [1]]), x[:3], (2, 19)) | ops.Pad(((1, 0), (2, 3)))(x * y) | mint.chunk(x, 3)[1]
     nn.BCEWithLogitsLoss()(x, ops.sigmoid(y)) | nn.BCEWithLogitsLoss("sum")(x, m.astype(x.dtype))
     x.clamp(-0.5) | x.clamp(max=0.25) | x.masked_fill(m, -1e9) | ops.elu(x * y) | ops.min(x * y, 1, True)[0]
     ops.glu(x[:, 1:]) | ops.bias_add(x, y[0]) | ops.addcmul(x, y, z, z[0, :1])
@@ -115,6 +117,7 @@ LAYERS = [
         BatchNorm2d(4).set_train() | Conv2d(4, 5, 3, has_bias=True) | Conv2d(4, 6, (2, 3), 2, "valid") | PReLU(4)
         Conv2d(4, 4, 3, 1, "pad", 2, 2) | Conv2d(4, 4, 3, group=4) | Conv2d(4, 8, 1, group=2)
         Conv2dTranspose(4, 3, 2, 2) | AvgPool2d(2, 2) | MaxPool2d(3, 2) | Flatten() | Softmax(1) | LogSoftmax(2)
+        AvgPool2d(3, 2, "pad", 1) | AvgPool2d(3, 1, "pad", 1, count_include_pad=False)
         AvgPool2d(3, 2, "same") | MaxPool2d(2, 2, "same") | Conv2dTranspose(4, 4, 3, 2, "pad", 1) | Conv2d(4, 4, 3, 2)
         BatchNorm2d(4, momentum=0.7, affine=False).set_train() | AdaptiveAvgPool2d(1) | Conv2d(4, 8, 3, 2, group=4)
         Softmin() | GELU(False) | CELU() | PixelShuffle(2) | ZeroPad2d(1) | Threshold(0.1, 2.0)
@@ -132,6 +135,8 @@ LAYERS = [
     ops.interpolate(x * y, (14, 18), mode="bilinear")
     ops.interpolate(x * y, (5, 20), mode="bilinear", align_corners=True)
     ops.interpolate(x * y, (3, 4), mode="bilinear") | ops.ResizeBilinearV2()(x * y, (10, 6))
+    ops.ResizeNearestNeighbor((10, 13))(x * y) | ops.ResizeNearestNeighbor((4, 20), True)(x * y)
+    ops.ResizeNearestNeighbor((15, 4), False, True)(x * y)
     ops.interpolate(x * y, (21, 11)) | ops.interpolate(x * y, (3, 30), mode="nearest-exact")
     ops.ResizeNearestNeighborV2(True)(x * y, (12, 5)) | ops.matmul(x, y[0, 0].T)
     ops.matmul(x[0, 0, 0], y.swapaxes(2, 3))
@@ -174,6 +179,9 @@ OPTIMIZERS = [
 # Where MindSpore's expanders and simplifications change the formula.
 TRAPS = _calls("""
     ops.maximum(ops.round(x), ops.round(y)) | ops.minimum(ops.round(x), ops.round(y)) | ops.log(ops.Softplus()(x * 8))
+    nn.SoftmaxCrossEntropyWithLogits(True, "mean")(x * 3, m.astype(ms.int32).sum(1))
+    ops.SigmoidCrossEntropyWithLogits()(x * 9, y)
+    ops.L2Normalize(1)(x) | ops.prelu(x, y[0]) | ops.tensor_scatter_update(x, ms.Tensor([[2], [0]]), y[:2])
     ops.SoftmaxCrossEntropyWithLogits()(x * 200, ops.softmax(y))[0] | x + -x
     ops.log(ops.exp(x.abs() * 60)) | ops.exp(x.abs() + 90) * ops.exp(x * 0 - 80)
     ops.sqrt(x) * ops.sqrt(y) | ops.logical_not(x > y).astype(x.dtype) * x

@@ -37,6 +37,8 @@ _KNOWN = (
         "unfused, Softplus is rough, and in float32",
     ),
     (r"(?i)(softmax|MultiheadAttention).*edge inputs.*: nan for", "unfused, a NaN does not reach the rest of its row"),
+    (r"L2Normalize.*float16.*edge inputs", "unfused, the sum of squares overflows float16"),
+    (r"SigmoidCross.*edge inputs.*inf for nan", "unfused, an infinite score gives NaN"),
     (r"gelu.*edge inputs.*e\+30?8 for inf", "unfused, the greatest value overflows on the way"),
     (r"mean\(.*int32.*edge inputs", "unfused, a mean of integers is rounded through float32"),
     (r"^(?!kbuild|plan).*(SoftmaxCross.*x \* 200|x.abs\(\))", "MindSpore's own fusion changes the formula"),

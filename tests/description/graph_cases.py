@@ -59,10 +59,29 @@ def _ops_of_exported_models():
     yield case(single("PReLU", X, Y[0]), np.where(X > 0, X, X * Y[0]))
     cube, pooling = floats(1, 2, 1, 4, 6), {"ksize": [1, 2, 2], "strides": [1, 2, 2], "pads": [0, 0, 0]}
     yield case(single("MaxPool3DWithArgmax", cube, **pooling), cube.reshape(1, 2, 1, 2, 2, 3, 2).max((4, 6)))
+    hanging = (
+        np.pad(cube, [(0, 0)] * 3 + [(0, 2), (0, 0)], constant_values=-np.inf).reshape(1, 2, 2, 3, 2, 3).max((3, 5))
+    )
+    yield case(single("MaxPoolWithArgmaxV2", cube[:, :, 0], kernel_size=3, strides=3, pads=0, ceil_mode=True), hanging)
+    pooling = {
+        "kernel_size": [1, 3, 3],
+        "strides": [1, 3, 3],
+        "pad_list": [0, 0, 1, 1, 0, 0],
+        "count_include_pad": True,
+    }
+    padded = np.pad(cube, [(0, 0)] * 3 + [(1, 1), (0, 0)])
+    yield case(single("AvgPool3D", cube, **pooling), padded.reshape(1, 2, 1, 2, 3, 2, 3).mean((4, 6)))
+    yield case(single("AtanGrad", X, DY), gradient(np.arctan, X.astype(float), DY))
+    yield case(single("ScatterNd", np.array([[1], [0], [1]]), Y[:3]), [Y[1], Y[0] + Y[2], Y[3] * 0])
     rows, updated = np.array([2, 0, 2]), np.stack((Y[1], X[1], Y[2], X[3]))  # the last update of a row stays
     yield case(single("TensorScatterUpdate", X, rows[:, None], Y[:3]), updated)
     yield case(single("ScatterNdUpdate", X, rows[:, None], Y[:3], written=(0,)), updated, updated)
     yield case(single("ScatterUpdate", X, rows, Y[:3], written=(0,)), updated, updated)
+    classes, chances = np.array([5, 0, 2, 2]), np.exp(X) / np.exp(X).sum(1, keepdims=True)
+    yield case(single("SparseSoftmaxCrossEntropyWithLogits", X, classes), [-np.log(chances[range(4), classes]).mean()])
+    yield case(
+        single("SparseSoftmaxCrossEntropyWithLogits", X, classes, is_grad=True), (chances - np.eye(6)[classes]) / 4
+    )
     columns = np.array([[5], [0], [2], [2]])
     yield case(single("InplaceScatterSrc", X, 1, columns, Y[:, :1]), np.where(np.arange(6) == columns, Y[:, :1], X))
 
@@ -122,6 +141,12 @@ def _optimizers():
     yield case(
         single("ApplyAdaMax", X, Y, POSITIVE, *scalars, DY, written=(0, 1, 2)), *[X - 2 * m / (v + 0.1), m, v] * 2
     )
+    m, v, scalars = 0.9 * Y + 0.1 * DY, 0.8 * POSITIVE + 0.2 * DY**2, map(number, (0.5, 0.75, 0.5, 0.9, 0.8, 0.1))
+    step, most = (
+        single("ApplyAdamWithAmsgradV2", X, Y, POSITIVE, Y**2, *scalars, DY, written=(0, 1, 2, 3)),
+        np.maximum(v, Y**2),
+    )
+    yield case(step, *[X - 0.5 * m / (most**0.5 + 0.1), m, v, most] * 2)
     linear = Y + DY - (squares**0.5 - POSITIVE**0.5) / 0.5 * X
     weight = np.where(abs(linear) > 2, 2 - linear, 0) / (squares**0.5 / 0.5 + 0.2)
     step = single("ApplyFtrl", X, POSITIVE, Y, DY, rate, number(2), number(0.1), -0.5, written=(0, 1, 2))

@@ -2,13 +2,23 @@
 
 import json
 import sys
+import types
 
 import mindspore as ms
 import numpy as np
 from mindspore import nn, ops
 
 LENGTHS = (6, 9, 4, 12, 9, 1, 3, 17, 5)
-SCALE = 1.0
+SCALE, settings = 1.0, sys.modules.setdefault("settings", types.ModuleType("settings"))
+
+
+class Slots:
+    __slots__ = ("gain",)
+
+
+@ms.constexpr
+def gain_for(length):
+    return 2.0 if length is not None and length > 10 else 1.0
 
 
 def draw(*shape):
@@ -70,7 +80,40 @@ class Batches(Case):
         return ops.cross_entropy(self.second(ops.relu(x)), ops.argmax(ops.stop_gradient(x), 1).astype(ms.int32))
 
 
+class Shifts(Case):
+    """As a language model's loss has them."""
+
+    def middle(self, x):
+        x = ops.cat((self.table[None, :1].tile((3, 1, 1)), x), 1)
+        return ops.softmax(self.second(x[:, :-1]).reshape(-1, 8)) * x[:, 1:].reshape(-1, 8)
+
+
+class ShorterByOne(Case):
+    def shape(self, length):
+        return 3, length + 1, 8
+
+    def middle(self, x):
+        return self.second(x[:, :-1]).reshape(-1, 8) * x[:, 1:].reshape(-1, 8)
+
+
 # These need only be right.
+class SettingsElsewhere(Case):
+    def __init__(self):
+        super().__init__()
+        self.settings, self.slots, self.space = settings, Slots(), types.SimpleNamespace(phase=1.0)
+
+    def before(self, step):
+        settings.gain, self.slots.gain, self.space.phase = (1.0 + (step >= first) for first in (3, 6, 8))
+
+    def middle(self, x):
+        return x * self.settings.gain + self.slots.gain - self.space.phase
+
+
+class AsksForTheSize(Case):
+    def middle(self, x):
+        return x * gain_for(x.shape[1])
+
+
 class BranchOnTheLength(Case):
     def middle(self, x):
         return x * 2 if x.shape[1] > 10 or x.shape[1] == 3 else x + x.shape[1] // 2
@@ -100,6 +143,14 @@ class SeedsForEachCompile(Case):
         return ops.dropout(x, 0.5)
 
 
+def results_of_every_kind(way):
+    def pack(x):
+        return [x.sum(), None], (x.shape[0], [x.shape[1]])
+
+    function = pack if way == "eager" else ms.jit(pack)
+    return [str(function(ops.ones((3, length)))) for length in LENGTHS]
+
+
 def step_of(net, way):
     optimizer = nn.Momentum(net.trainable_params(), 0.1, 0.5)
     gradient = ms.value_and_grad(net, None, optimizer.parameters)
@@ -115,6 +166,7 @@ def step_of(net, way):
 if __name__ == "__main__":
     way, *names = sys.argv[1:]
     ms.set_context(mode=ms.GRAPH_MODE if way == "graph" else ms.PYNATIVE_MODE)
+    print(json.dumps({"results": results_of_every_kind(way)}))
     for case in (one for one in Case.__subclasses__() if one.__name__ in names or not names):
         ms.set_seed(1)
         net, found = case().set_train(), []

@@ -196,7 +196,18 @@ def a_deleted_cell_frees_its_parameters():
     yield str(total() is None)
 
 
+def a_step_that_returns_none():
+    class Silent(Counter):
+        def construct(self, x):
+            ops.assign_add(self.total, x * 2)
+
+    net = Silent()
+    yield from (str(net(floats([1, 1]))) for _ in range(2))
+    yield net.total
+
+
 ALL = (
+    a_step_that_returns_none,
     updates_in_other_types,
     results_that_are_not_plain_tensors,
     a_view_of_what_is_written,

@@ -407,6 +407,30 @@ def rank():
         json.dump([threads(), *batches()["losses"]], file)
 
 
+def data_parallel():
+    from mindspore import communication
+
+    communication.init()
+    ms.set_context(mode=ms.PYNATIVE_MODE)
+    ms.set_auto_parallel_context(parallel_mode="data_parallel", gradients_mean=True)
+    ms.set_seed(1)
+    net = nn.WithLossCell(nn.SequentialCell(nn.Dense(6, 8), nn.ReLU(), nn.Dense(8, 3)), nn.CrossEntropyLoss())
+    optimizer = nn.Adam(net.trainable_params(), 0.1)
+    gradient, reduce = (
+        ms.value_and_grad(net, None, optimizer.parameters),
+        nn.DistributedGradReducer(optimizer.parameters),
+    )
+
+    def step(x, labels):
+        loss, gradients = gradient(x, labels)
+        optimizer(reduce(gradients))
+        return loss
+
+    batch = ms.Tensor(X + communication.get_rank()), ms.Tensor([0, 1, 2, 0], ms.int32)
+    losses = [float(one(*batch)) for one in (step, ms.jit(step)) for _ in range(5)]
+    Path(f"trained-{communication.get_rank()}").write_text(json.dumps(losses))
+
+
 if __name__ == "__main__":
     ms.set_context(mode=ms.GRAPH_MODE)
     for name in sys.argv[1:]:

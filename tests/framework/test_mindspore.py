@@ -13,6 +13,7 @@ import pytest
 from kbuild.machine import usable_cores
 from tests.support.building import KBUILD, statuses, wait_for
 from tests.support.running import PROGRAMS, ROOT, TRAIN, backends, counts, run
+from tests.support.servers import free_ports
 
 FAILING = '[backends.broken]\ntargets = ["cpu"]\ncommand = ["false", "{info}"]\n[kernels]\n"Fused_Exp_*" = "broken"'
 
@@ -104,6 +105,17 @@ def test_four_ranks_in_one_folder_train_though_a_kernel_fails(project, mindspore
     assert all(one == pytest.approx(losses[0]) for one in losses) and losses[0][0] == max(1, usable_cores() // 4)
     assert tally["failed"] == 1 and tally["built"] > 1
     assert "FAILED Fused_Exp_" in "".join(log.read_text() for log in project.root.glob("worker_*.log"))
+
+
+@pytest.mark.thorough
+def test_data_parallel_training_gives_the_plain_losses(project, mindspore_python):
+    project.env["PATH"] = f"{Path(mindspore_python).parent}{os.pathsep}{project.env['PATH']}"
+    found = []
+    for flags, port in zip(((), ("--fuse",)), free_ports(2)):
+        ranks = "--worker_num=2", "--local_worker_num=2", "--master_addr=127.0.0.1", f"--master_port={port}"
+        done = project.run("run", *flags, "--", "msrun", *ranks, "--join=True", PROGRAMS, "data_parallel")
+        found.append([x for rank in range(2) for x in json.loads((project.root / f"trained-{rank}").read_text())])
+    assert found[1] == pytest.approx(found[0], rel=1e-4) and "6 of 10 traces of eager code ran compiled" in done.stderr
 
 
 @pytest.mark.thorough

@@ -94,6 +94,7 @@ def test_a_profile_accounts_for_the_step(project, any_mindspore_python):
     assert profile["steps"] == 5 and names <= {path.stem for path in project.root.glob("akg_kernel_meta/*.so")}
     assert any("Conv2D" in name for name in names)
     assert all(kernel["calls"] % 5 == 0 and kernel["floor"] > 0 and kernel["stages"] for kernel in profile["kernels"])
+    assert all(re.search(r"convnet\.py:\d+$", kernel["source"]) for kernel in profile["kernels"])
     assert profile["ops"] and "kbuild's kernels" in err and "MindSpore's own ops" in err
     events = json.loads((project.root / "trace.json").read_bytes())["traceEvents"]
     assert names | {"step"} <= {event["name"] for event in events if event["ph"] == "X"}

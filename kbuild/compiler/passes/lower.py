@@ -11,7 +11,7 @@ from kbuild.compiler.llvm.conversions import is_short_float
 from kbuild.compiler.llvm.elementwise import WITHOUT_NAN, identity_of
 from kbuild.description.dtypes import FLOAT32, PART_OF, DType, Number
 from kbuild.description.graph import ELEMENTWISE, REDUCTIONS, Graph, Op, Shape, Tensor
-from kbuild.description.sizes import differs, hint
+from kbuild.description.sizes import differs, hint, spelled_out
 
 _PANEL_WIDTHS = (16, 32)
 
@@ -161,7 +161,9 @@ class _Lowering:
         pieces = [(x, _region(head, inner, strides))]
         for axis, before in enumerate(head):
             for start, stop in ((0, before), (before + inner[axis], outer[axis])):
-                slab = _region((*head[:axis], start), (*inner[:axis], stop - start, *outer[axis + 1 :]), strides)
+                slab = _region(
+                    (*head[:axis], start), (*inner[:axis], spelled_out(stop - start), *outer[axis + 1 :]), strides
+                )
                 pieces.append((self._broadcast(filler, (1,), (slab.size,)), slab))
         return pieces
 

@@ -164,6 +164,11 @@ def _tanh_grad(call: Call, y: Term, dy: Term) -> Term:
     return dy * (1 - y * y)
 
 
+@formula("AtanGrad", signature=". .")
+def _atan_grad(call: Call, x: Term, dy: Term) -> Term:
+    return dy / (1 + x * x)
+
+
 @formula("SqrtGrad")
 def _sqrt_grad(call: Call, y: Term, dy: Term) -> Term:
     return dy / (2 * y)

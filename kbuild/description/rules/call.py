@@ -102,22 +102,24 @@ Expansion = Callable[[Call], Tensor | Sequence[Tensor]]
 class Rule(NamedTuple):
     expand: Expansion
     attributes: Attributes
+    signature: str  # what each operand in a graph is to it; see `kbuild/model/operands.py`
 
 
 RULES: dict[str, Rule] = {}
 
 
 def rule(
-    *names: str, reads: str = "", ignores: str = "", fixed: Mapping[str, object] | None = None
+    *names: str, reads: str = "", ignores: str = "", fixed: Mapping[str, object] | None = None, signature: str = ""
 ) -> Callable[[Expansion], Expansion]:
     """Registers a rule. Its results are then checked against the declared shapes and cast to the declared types.
 
     `reads` and `ignores` hold names of attributes, with spaces between; see `Attributes`.
+    With a `signature`, plans take the op.
     """
 
     def register(function: Expansion) -> Expansion:
         attributes = Attributes(frozenset(reads.split()), frozenset(ignores.split()), fixed or {})
-        RULES.update(dict.fromkeys(names, Rule(function, attributes)))
+        RULES.update(dict.fromkeys(names, Rule(function, attributes, signature)))
         return function
 
     return register

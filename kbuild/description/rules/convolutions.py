@@ -39,6 +39,8 @@ def _slides(call: Call, shape: Shape, window: Shape) -> list[Slide]:
     if call.attribute("pad_mode") in _SAME and not trusts_list:
         return [slide.padded_to_keep_size() for slide in slides]
     sides = call.integers("pad_list" if call.has("pad_list") else "pad", default=0)
+    if set(sides) == {UNKNOWN} and call.translation.names:  # MindSpore did not know the image's size
+        sides = call.integers("pad", default=0)
     if len(sides) not in (1, 4):
         raise InvalidOpError("the padding must hold 1 or 4 integers")
     top, bottom, left, right = (sides * 4)[:4]

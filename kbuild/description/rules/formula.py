@@ -108,14 +108,14 @@ Formula = Callable[..., Term | tuple[Term, ...]]
 
 
 def formula(
-    *names: str, integers: bool = False, parameters: int = 0, reads: str = "", ignores: str = ""
+    *names: str, integers: bool = False, parameters: int = 0, reads: str = "", ignores: str = "", signature: str = ""
 ) -> Callable[[Formula], Formula]:
     """Registers `function(call, *operands)`. Up to `parameters` more operands may follow, which it reads itself."""
 
     def register(function: Formula) -> Formula:
         count = function.__code__.co_argcount - 1
 
-        @rule(*names, reads=reads, ignores=ignores)
+        @rule(*names, reads=reads, ignores=ignores, signature=signature)
         def expand(call: Call) -> list[Tensor]:
             has_parameters = count < len(call.op.inputs) <= count + parameters
             tensors = [call.tensor(position) for position in range(count)] if has_parameters else operands(call, count)

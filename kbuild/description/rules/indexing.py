@@ -13,7 +13,7 @@ from kbuild.description.sizes import UnknownSizeError, hint, is_known, smaller, 
 _MOST_COMPARISONS = 1 << 16
 
 
-def _require_indices(call: Call, indices: Tensor, extent: int, least: int | None) -> None:
+def require_indices(call: Call, indices: Tensor, extent: int, least: int | None) -> None:
     """Each must be below `extent`, and not below `least` if there is one."""
     b = call.b
     indices = as_indices(indices)
@@ -47,7 +47,7 @@ def _gather(call: Call) -> Tensor:
 def _from_the_end(call: Call, indices: Tensor, extent: int) -> Tensor:
     """Checked indices, of which a negative one counts from the end."""
     b = call.b
-    _require_indices(call, indices, extent, -extent)
+    require_indices(call, indices, extent, -extent)
     if indices.dtype.kind != "i":
         return indices
     indices = b.cast(indices, INT64) if not surely_at_least(indices.dtype.greatest, extent) else indices
@@ -89,7 +89,7 @@ def _scatter_one_each(call: Call) -> Tensor:
     axis = normal_axis(call.integer("dim", 1), len(x.shape))
     if not indices.shape == source.shape == with_extent(x.shape, axis, 1):
         raise UnsupportedOpError("is defined only for one index along its axis")
-    _require_indices(call, indices, x.shape[axis], 0)
+    require_indices(call, indices, x.shape[axis], 0)
     return b.select(b.apply("Equal", b.iota(x.shape, axis, INT64), b.cast(indices, INT64)), source, x)
 
 
@@ -110,7 +110,7 @@ def _rows_named(call: Call, indices: Tensor, shape: Shape) -> tuple[Tensor, Shap
     row, inside = b.constant([0], INT64), None
     for axis in range(depth):
         coordinate = b.take(indices, last, range(axis, axis + 1))
-        _require_indices(call, coordinate, shape[axis], 0)
+        require_indices(call, coordinate, shape[axis], 0)
         fits = b.apply("And", b.apply("GreaterEqual", coordinate, 0), b.apply("Less", coordinate, shape[axis]))
         inside = fits if inside is None else b.apply("And", inside, fits)
         row = b.apply("Add", b.apply("Mul", row, shape[axis]), coordinate)
@@ -130,6 +130,14 @@ def _scatter_by_coordinates(call: Call) -> Tensor:
     b, (x, indices, updates) = call.b, call.tensors(3)
     rows, matrix = _rows_named(call, indices, x.shape)
     return b.reshape(b.scatter_add(b.reshape(x, matrix), rows, b.reshape(updates, (rows.size, matrix[1]))), x.shape)
+
+
+@rule("ScatterNd", signature=". . _")
+def _scatter_into_zeros(call: Call) -> Tensor:
+    b, (indices, updates) = call.b, call.tensors(2)
+    rows, matrix = _rows_named(call, indices, call.shape)
+    sums = b.scatter_add(b.full(matrix, 0, updates.dtype), rows, b.reshape(updates, (rows.size, matrix[1])))
+    return b.reshape(sums, call.shape)
 
 
 @rule("ScatterUpdate", "ScatterNdUpdate", "TensorScatterUpdate", ignores="use_locking")
@@ -165,7 +173,7 @@ def _segment_sum(call: Call) -> Tensor:
         raise InvalidOpError(f"'num_segments' is not the {count} of the declared output")
     # A negative one drops its row, unless `GatherD` has rewritten it. A weighted cross entropy's gradient needs that.
     segments = call.translation.wrapped_indices.get(call.op.inputs[1].name, segments)
-    _require_indices(call, segments, count, None)
+    require_indices(call, segments, count, None)
     updates = b.reshape(x, (segments.size, math.prod(row)))
     sums = b.scatter_add(b.full((count, math.prod(row)), 0, x.dtype), b.reshape(segments, (segments.size,)), updates)
     return b.reshape(sums, (count, *row))

@@ -2,11 +2,12 @@
 
 from kbuild.description.builder import normal_axis, with_extent
 from kbuild.description.dtypes import INT64
-from kbuild.description.errors import InvalidOpError
+from kbuild.description.errors import InvalidOpError, UnsupportedOpError
 from kbuild.description.graph import Shape, Tensor
 from kbuild.description.rules.activations import sigmoid, softplus
 from kbuild.description.rules.call import Call, rule
-from kbuild.description.rules.formula import Term, formula, lowest, scalar
+from kbuild.description.rules.formula import Term, formula, lowest, scalar, term
+from kbuild.description.rules.indexing import require_indices
 from kbuild.description.rules.means import precise_mean
 from kbuild.description.rules.windows import NHWC
 from kbuild.description.sizes import UnknownSizeError, is_known
@@ -55,18 +56,34 @@ def _log_softmax_grad(call: Call, y: Term, dy: Term) -> Term:
     return dy - y.apply("Exp") * dy.sum(call.integers("axis", 2, -1))
 
 
-@formula("SoftmaxCrossEntropyWithLogits")
+@formula("SoftmaxCrossEntropyWithLogits", signature=". .")
 def _softmax_loss(call: Call, logits: Term, labels: Term) -> tuple[Term, Term]:
     logarithms = _log_softmax(logits, [-1])
     return -(labels * logarithms).sum([-1]), logarithms.apply("Exp") - labels
 
 
-@formula("SigmoidCrossEntropyWithLogits")
+@rule("SparseSoftmaxCrossEntropyWithLogits", reads="is_grad sens", signature=". .")
+def _mean_loss_of_classes(call: Call) -> Tensor:
+    """Or with `is_grad`, its gradient."""
+    b, (logits, labels) = call.b, call.tensors(2)
+    if len(logits.shape) != 2 or len(labels.shape) != 1 or call.number("sens", default=1) != 1:
+        raise UnsupportedOpError("is defined only for a matrix of scores and a label for each row")
+    require_indices(call, labels, logits.shape[1], 0)
+    labels = b.cast(b.reshape(labels, (labels.size, 1)), INT64)
+    is_named = Term(b, b.apply("Equal", b.iota(logits.shape, 1, INT64), labels))
+    logarithms = _log_softmax(term(call, logits), [1])
+    if not call.flag("is_grad"):
+        return (-is_named.choose(logarithms, 0).sum([1]).mean([0])).tensor
+    chances, rows = logarithms.apply("Exp"), term(call, b.constant([logits.shape[0]], INT64))
+    return (is_named.choose(chances - 1, chances) / rows).tensor
+
+
+@formula("SigmoidCrossEntropyWithLogits", signature=". .")
 def _sigmoid_loss(call: Call, logits: Term, labels: Term) -> Term:
     return logits.apply("Maximum", 0) - logits * labels + softplus(-logits.apply("Abs"))
 
 
-@formula("SigmoidCrossEntropyWithLogitsGrad")
+@formula("SigmoidCrossEntropyWithLogitsGrad", signature=". . .")
 def _sigmoid_loss_grad(call: Call, logits: Term, labels: Term, dy: Term) -> Term:
     return (sigmoid(logits) - labels) * dy
 
@@ -76,15 +93,24 @@ def _reduced_loss(call: Call, losses: Term) -> Term:
     return losses if reduction == _NONE else (losses.mean if reduction == _MEAN else losses.sum)(range(losses.rank))
 
 
-@formula("BCEWithLogitsLoss", reads="reduction")
+def _loss_weights(call: Call, first: int) -> list[Term | None]:
+    """Of each element, and of the positive class. None where there is none, or it is 1."""
+    given = [call.tensor(position) for position in range(first, len(call.op.inputs))]
+    return [*(None if x.value == (1,) else term(call, x) for x in given), None, None][:2]
+
+
+@formula("BCEWithLogitsLoss", parameters=2, reads="reduction")
 def _binary_loss(call: Call, logits: Term, labels: Term) -> Term:
-    """With no weights."""
-    return _reduced_loss(call, (1 - labels) * logits + softplus(-logits))
+    (weights, positive), surprise = _loss_weights(call, 2), softplus(-logits)
+    losses = (1 - labels) * logits + (((positive - 1) * labels + 1) * surprise if positive else surprise)
+    return _reduced_loss(call, losses * weights if weights else losses)
 
 
-@formula("BinaryCrossEntropyWithLogitsBackward", reads="reduction")
+@formula("BinaryCrossEntropyWithLogitsBackward", parameters=2, reads="reduction")
 def _binary_loss_grad(call: Call, dy: Term, logits: Term, labels: Term) -> Term:
-    slopes = (sigmoid(logits) - labels) * dy
+    (weights, positive), chances = _loss_weights(call, 3), sigmoid(logits)
+    slopes = ((positive * labels + 1 - labels) * chances - positive * labels if positive else chances - labels) * dy
+    slopes = slopes * weights if weights else slopes
     return slopes / logits.tensor.size if call.integer("reduction") == _MEAN else slopes
 
 
@@ -176,4 +202,4 @@ def _unit_length(call: Call, x: Term) -> Term:
 @formula("PReLU")
 def _leaky_by_channel(call: Call, x: Term, slopes: Term) -> Term:
     shape = (slopes.tensor.size, *(1,) * (x.rank - 2))
-    return (x > 0).choose(x, x * Term(call.b, call.b.reshape(slopes.tensor, shape)))
+    return (x < 0).choose(x * Term(call.b, call.b.reshape(slopes.tensor, shape)), x)

@@ -182,11 +182,14 @@ def _pad(call: Call) -> Tensor:
     return call.b.pad(call.tensor(0), call.integers("head"), call.integers("tail"), call.number("pad_val", default=0))
 
 
-@rule("Pad", reads="head", ignores="paddings")
+@rule("Pad", reads="head paddings", signature=".")
 def _pad_with_zeros(call: Call) -> Tensor:
-    """MindSpore does not send its `paddings`. Given `head`, the declared shape tells the rest."""
+    """The pass does not send its `paddings`. Given `head`, the declared shape tells the rest."""
     if not call.has("head"):
-        raise UnsupportedOpError("comes without its paddings")
+        pairs = call.attribute("paddings")
+        if type(pairs) is not list or not all(type(x) is list and list(map(type, x)) == [int, int] for x in pairs):
+            raise UnsupportedOpError("comes without its paddings")
+        return call.b.pad(call.tensor(0), [x[0] for x in pairs], [x[1] for x in pairs])
     x, head = call.tensor(0), call.integers("head")
     return call.b.pad(x, head, [whole - extent - before for whole, extent, before in zip(call.shape, x.shape, head)])
 

@@ -128,6 +128,16 @@ def _adadelta(
     return _on_cpu(call, 7, (0, 1, 2), weight - rate * move, squares, decay * moves + (1 - decay) * move * move)
 
 
+@formula("ApplyAdamWithAmsgradV2", ignores="use_locking", signature=". . . . . . . . . . .")
+def _amsgrad(
+    call: Call, weight: Term, m: Term, v: Term, greatest: Term, beta1_power: Term, beta2_power: Term, rate: Term,
+    beta1: Term, beta2: Term, epsilon: Term, gradient: Term,
+) -> tuple[Term, ...]:  # fmt: skip
+    m, v = _moments(m, v, gradient, beta1, beta2)
+    greatest, rate = (greatest < v).choose(v, greatest), rate * (1 - beta2_power).apply("Sqrt") / (1 - beta1_power)
+    return _on_cpu(call, 11, (0, 1, 2, 3), weight - rate * m / (greatest.apply("Sqrt") + epsilon), m, v, greatest)
+
+
 @formula("ApplyAdaMax")
 def _adamax(
     call: Call, weight: Term, m: Term, v: Term, beta1_power: Term, rate: Term, beta1: Term, beta2: Term, epsilon: Term,

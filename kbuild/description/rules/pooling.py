@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from kbuild.description.builder import Builder
 from kbuild.description.dtypes import FLOAT32, INT32, DType
 from kbuild.description.errors import InvalidOpError, UnsupportedOpError
-from kbuild.description.graph import UNKNOWN, Shape, Tensor
+from kbuild.description.graph import CHANNELS_FIRST, CHANNELS_LAST, UNKNOWN, Shape, Tensor
 from kbuild.description.rules.call import Call, rule
 from kbuild.description.rules.formula import lowest
 from kbuild.description.rules.windows import (
@@ -204,24 +204,68 @@ def _adaptive_pool_gradient(call: Call) -> Tensor:
     return b.broadcast(dx, shape)
 
 
+def _padded_slides(call: Call, x: Tensor, window: str, pads: Sequence[int]) -> list[Slide]:
+    """`pads` are for both sides of the height and the width. With `ceil_mode`, a last window may hang over further."""
+    sizes, strides = (tuple((call.integers(name) * 2)[-2:]) for name in (window, "strides"))
+    slides = [x._replace(head=n, tail=n) for x, n in zip(slides_of(x.shape, sizes, strides, (1, 1)), pads)]
+    if not call.flag("ceil_mode"):
+        return slides
+    longer = (x._replace(tail=x.tail + x.stride - 1) for x in slides)
+    return [x if (x.positions - 1) * x.stride < x.extent + x.head else short for x, short in zip(longer, slides)]
+
+
+def _flat_image(call: Call, window: str, depth_padding: Sequence[int]) -> Tensor:
+    """MindSpore's 2-D pooling layers pad by a 3-D op, on a depth of 1."""
+    x, sizes = call.tensor(0), call.integers(window)
+    if len(x.shape) != 5 or x.shape[2] != 1 or sizes[-3:-2] != [1] or any(depth_padding) or x.dtype.kind != "f":
+        raise UnsupportedOpError("is defined only for floats, on a depth of 1")
+    return call.b.transpose(call.b.reshape(x, (*x.shape[:2], *x.shape[3:])), CHANNELS_LAST)
+
+
+def _with_depth(b: Builder, x: Tensor) -> Tensor:
+    return b.reshape(b.transpose(x, CHANNELS_FIRST), (x.shape[0], x.shape[3], 1, *x.shape[1:3]))
+
+
 @rule(
     "MaxPool3DWithArgmax",
-    reads="ksize strides pads",
+    reads="ksize strides pads ceil_mode",
     ignores="argmax_type",
-    fixed={"dilation": [1, 1, 1], "ceil_mode": False, "format": "NCDHW"},
+    fixed={"dilation": [1, 1, 1], "format": "NCDHW"},
 )
 def _padded_max_pool(call: Call) -> Tensor:
-    """As `nn.MaxPool2d` calls it where it pads: on a depth of 1. It gives only the first result."""
-    b, x = call.b, call.tensor(0)
-    sizes, strides, pads = (call.integers(name)[-3:] for name in ("ksize", "strides", "pads"))
-    if (
-        len(x.shape) != 5
-        or (x.shape[2], sizes[0], pads[0]) != (1, 1, 0)
-        or len({*map(len, (sizes, strides, pads))}) != 1
-    ):
-        raise UnsupportedOpError("is defined only for a depth of 1")
-    x = b.transpose(b.reshape(x, (*x.shape[:2], *x.shape[3:])), (0, 2, 3, 1))
-    x = b.pad(x, (0, *pads[1:], 0), (0, *pads[1:], 0), lowest(x.dtype))
-    seen = windows(b, x, slides_of(x.shape, tuple(sizes[1:]), tuple(strides[1:]), (1, 1)))
-    greatest = b.reshape(b.reduce("ReduceMax", seen, (3, 4)), (*seen.shape[:3], x.shape[3]))
-    return b.reshape(b.transpose(greatest, (0, 3, 1, 2)), (x.shape[0], x.shape[3], 1, *seen.shape[1:3]))
+    """It gives only the first result."""
+    b, pads = call.b, (call.integers("pads") * 3)[-3:]
+    x = _flat_image(call, "ksize", pads[:1])
+    seen = windows(b, x, _padded_slides(call, x, "ksize", pads[1:]), lowest(x.dtype))
+    return _with_depth(b, _over_window(b, "ReduceMax", seen))
+
+
+@rule(
+    "MaxPoolWithArgmaxV2",
+    reads="kernel_size strides pads ceil_mode format data_format",
+    ignores="argmax_type",
+    fixed={"dilation": [1, 1, 1, 1]},
+)
+def _functional_max_pool(call: Call) -> Tensor:
+    """It gives only the first result."""
+    b, x = call.b, _floats(call, 0)
+    seen = windows(b, x, _padded_slides(call, x, "kernel_size", (call.integers("pads") * 2)[-2:]), lowest(x.dtype))
+    return as_written(call, _over_window(b, "ReduceMax", seen))
+
+
+@rule(
+    "AvgPool3D",
+    reads="kernel_size strides pad_list count_include_pad ceil_mode",
+    ignores="pad",
+    fixed={"pad_mode": "PAD", "divisor_override": 0, "format": "NCDHW"},
+    signature=".",
+)
+def _padded_average_pool(call: Call) -> Tensor:
+    b, pads = call.b, call.integers("pad_list")
+    if len(pads) != 6 or pads[::2] != pads[1::2] or call.flag("ceil_mode"):
+        raise UnsupportedOpError("is defined only for equal padding on both sides, and without 'ceil_mode'")
+    x = b.widen(_flat_image(call, "kernel_size", pads[:2]))
+    slides = _padded_slides(call, x, "kernel_size", pads[2::2])
+    counted = [slide._replace(head=0, tail=0) for slide in slides] if call.flag("count_include_pad") else slides
+    sums = _over_window(b, "ReduceSum", windows(b, x, slides))
+    return _with_depth(b, b.apply("Div", sums, _pixel_counts(b, counted, x.dtype)))

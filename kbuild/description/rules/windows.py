@@ -9,6 +9,7 @@ from kbuild.description.dtypes import Number
 from kbuild.description.errors import InvalidOpError, UnsupportedOpError
 from kbuild.description.graph import CHANNELS_FIRST, CHANNELS_LAST, Shape, Tensor
 from kbuild.description.rules.call import Call
+from kbuild.description.sizes import as_extent, is_known
 
 _MOST_PHASES = 64
 NHWC = ("NHWC", 1)  # as a name, and as MindSpore numbers its formats
@@ -30,7 +31,8 @@ class Slide(NamedTuple):
 
     @property
     def positions(self) -> int:
-        return max(0, (self.head + self.extent + self.tail - self.span) // self.stride + 1)
+        count = (self.head + self.extent + self.tail - self.span) // self.stride + 1
+        return max(0, count) if is_known(count) or self.stride > 1 else as_extent(count)
 
     def padded_to_keep_size(self) -> "Slide":
         """MindSpore's `same`."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import inspect
 import os
 import sys
 import time
@@ -14,13 +15,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from . import kbuild_flags as flags
 from . import kbuild_link as link
 from .kbuild_dumps import unordered_write
-from .kbuild_repeats import Generators, drawing_again, variable_set, without_compile_cache
+from .kbuild_mindspore import Core
+from .kbuild_process import variable_set
+from .kbuild_repeats import Generators, drawing_again
 
 if TYPE_CHECKING:
     from .kbuild_plans import Plans
     from .kbuild_runtime import Runtime
 
-_RANK_VARIABLES = ("MS_ROLE", "OMPI_COMM_WORLD_SIZE")
 _FLAGS = "MS_DEV_GRAPH_KERNEL_FLAGS"
 
 
@@ -39,14 +41,29 @@ class Graph(NamedTuple):
     def name(self) -> str:
         return str(getattr(self.source, "__qualname__", type(self.source).__name__))
 
+    @property
+    def place(self) -> str:
+        return place_of(self.source)
+
+
+def place_of(source: Any) -> str:
+    """The file and line of a function, or of the first `construct` in a cell that is not MindSpore's own."""
+    cells = [cell for _, cell in source.cells_and_names()] if hasattr(source, "cells_and_names") else []
+    functions = [type(cell).construct for cell in cells] or [source]
+    codes = (
+        getattr(inspect.unwrap(x), "__code__", None)
+        for x in functions
+        if not str(x.__module__).startswith("mindspore.")
+    )
+    return next((f"{code.co_filename}:{code.co_firstlineno}" for code in codes if code), "")
+
 
 Watcher = Callable[[Graph], "contextlib.AbstractContextManager[None]"]
 
 
 class Compiler:
-    def __init__(self, core: Any, options: dict[str, Any]) -> None:
-        """Raises `AttributeError` if this MindSpore lacks a name that is needed."""
-        self._core, self._names, self._options = core, core.ms_ctx_param, options
+    def __init__(self, core: Core, options: dict[str, Any]) -> None:
+        self.core, self._options, self.setting, self.change_setting = core, options, core.setting, core.change_setting
         self._variables = {name: text for name, text in os.environ.items() if name.startswith("_KBUILD_")}
         self._users_text: dict[str, str] = {}  # for each text of flags that kbuild wrote, what it replaced
         self._spaces = self._refusals_seen = 0
@@ -55,12 +72,10 @@ class Compiler:
         self._users_flags: flags.Flags = {}
         self.plans: Plans | None = None
         self._is_compiled = False  # the graph at hand, once already
-        self._compiles = {executor: executor.compile for executor in (core.GraphExecutor_, core.JitExecutor_)}
         self.watchers: list[Watcher] = []  # each stands around every compile of a graph that is to run
         self.is_fusing = False  # in the latest compile
         self.seconds = 0.0  # of all the compiles
-        for executor, compile_graph in self._compiles.items():
-            executor.compile = self._around(compile_graph)
+        core.around_compiles(self._around)
 
     def take_whole_graphs(self, runtime: Runtime) -> None:
         """From now on a graph runs by a plan if it can, and is left to MindSpore's graph-kernel pass if not."""
@@ -68,7 +83,7 @@ class Compiler:
         from .kbuild_plans import Plans
 
         try:
-            self.plans = Plans(self._core, runtime, self._compiles)
+            self.plans = Plans(self.core, runtime)
             self._lengths = Lengths(self.plans, self.unfused)
         except AttributeError as error:
             link.note(f"{link.NO_PLAN}needs what this MindSpore lacks: {error}")
@@ -78,15 +93,7 @@ class Compiler:
         self.prepare()
         link.note("fused" if self.is_fusing else "unfused")
         is_allowed = self._takes_whole_clusters and not flags.asks_for_the_pass(self._users_flags)
-        is_alone = not any(name in os.environ for name in _RANK_VARIABLES)
-        return flags.unwanted_ops(self._users_flags) if is_allowed and is_alone else None
-
-    def setting(self, name: str) -> Any:
-        """One of MindSpore's settings, without the warnings that `set_context` and `get_context` print."""
-        return self._core.MSContext.get_instance().get_param(getattr(self._names, name))
-
-    def change_setting(self, name: str, value: object) -> None:
-        self._core.MSContext.get_instance().set_param(getattr(self._names, name), value)
+        return flags.unwanted_ops(self._users_flags) if is_allowed else None
 
     def _around(self, compile_graph: Callable[..., Any]) -> Callable[..., Any]:
         def prepared(*given: Any) -> Any:
@@ -102,7 +109,7 @@ class Compiler:
         return prepared
 
     def _as_mindspore_would(self, graph: Graph) -> Any:
-        return self._compiles[type(graph.executor)](*graph[:-1])
+        return self.core.compile(*graph[:-1])
 
     def _once_more(self, graph: Graph) -> Any:
         """Compiles it, whether or not for the first time."""
@@ -110,7 +117,7 @@ class Compiler:
         return self._again(graph) if was_compiled else self._as_mindspore_would(graph)
 
     def _again(self, graph: Graph) -> Any:
-        with drawing_again(graph.generators), without_compile_cache(self._core):
+        with drawing_again(graph.generators), self.core.without_compile_cache():
             return self._as_mindspore_would(graph)
 
     def _compile(self, graph: Graph) -> Any:
@@ -132,6 +139,7 @@ class Compiler:
 
     def _planned(self, graph: Graph) -> Any:
         """None if the graph is left to the pass."""
+        from .kbuild_exporting import exported
         from .kbuild_plans import NoPlanError
 
         if not (self.plans and self._takes_whole_clusters) or flags.asks_for_the_pass(self._users_flags):
@@ -139,7 +147,7 @@ class Compiler:
         obstacles = {
             "runs inside an eager gradient": self.plans.mindspore.records_gradient(),
             "has an input of unknown size": _has_unknown_size(graph.arguments),
-            "is in a job of several ranks": any(name in os.environ for name in _RANK_VARIABLES),
+            "is split over ranks by MindSpore": self.plans.mindspore.splits_graphs(),
         }
         if not (cause := next((cause for cause, holds in obstacles.items() if holds), "")):
             unwanted = flags.unwanted_ops(self._users_flags)
@@ -149,7 +157,7 @@ class Compiler:
             with variable_set(_FLAGS, "--opt_level=0"), self.plans.mindspore.meeting_tensors() as met:
                 compiled = self._once_more(graph)
             try:
-                self.plans.adopt(graph.executor, graph.phase, self.folder(), unwanted, met.values())
+                self.plans.adopt(graph, exported(self.plans.mindspore, graph), self.folder(), unwanted, met.values())
                 self._lengths.note_compiled(graph)
             except NoPlanError as error:
                 cause = str(error)
@@ -175,14 +183,9 @@ class Compiler:
         print(f"kbuild: warning: a graph runs unfused, because it cannot be fused: {cause}", file=sys.stderr)
         return compiled
 
-    def dump(self, graph: Graph) -> str:
-        """The compiled graph as text, as it was before any fusion."""
-        compiled = graph.executor.get_func_graph(graph.phase)
-        return str(self._core.dump_func_graph(compiled)) if compiled else ""
-
     def _order_at_risk(self, graph: Graph) -> str:
         """Fusion moves ops, which only the graph's own edges hold in their order."""
-        name = unordered_write(self.dump(graph))
+        name = unordered_write(self.core.dump(graph.executor, graph.phase))
         return name and f"MindSpore's graph does not say whether {name!r} is read before it is written, or after"
 
     def _handing_back(self, graph: Graph) -> Any:

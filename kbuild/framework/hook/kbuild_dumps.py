@@ -40,6 +40,11 @@ def subgraphs_of(dump: str) -> list[str]:
     return [text.partition("\n}\n")[0] + "\n" for text in dump.split("\nsubgraph @")[1:]]
 
 
+def calls_python_only_for_none(dump: str) -> bool:
+    calls = re.findall(r"= Py[A-Z]\w+\((.{0,7})", dump)
+    return bool(calls) and set(calls) == {'"None",'}
+
+
 def unordered_write(dump: str) -> str:
     """Names a parameter that one op writes and another uses, with nothing to say which comes first.
 

@@ -79,6 +79,7 @@ def _adopt(mindspore: Any, was_imported: bool = False) -> None:
 
     from . import kbuild_cores
     from .kbuild_compiling import Compiler
+    from .kbuild_mindspore import Core
 
     os.environ.update({link.PYTHON: sys.executable, link.PACKAGE: os.path.dirname(mindspore.__file__)})
     kbuild_cores.tell_children()
@@ -87,10 +88,8 @@ def _adopt(mindspore: Any, was_imported: bool = False) -> None:
         _frozen().check_cpu()
         _frozen().open_refusals()
     try:
-        core = sys.modules["mindspore._c_expression"]
-        # Each executor takes the server's folder from this module as it is made, and some are made already.
-        sys.modules["mindspore._extends.remote.kernel_build_server"].__file__ = f"{_HERE}/kernel_build_server.py"
-        core.GraphExecutor_.get_instance().set_kernel_build_server_dir(_HERE + os.sep)
+        core = Core()
+        core.use_server_in(_HERE)
         compiler = Compiler(core, options)
     except (KeyError, AttributeError) as error:
         print(f"kbuild: this MindSpore may keep its own build server, since it lacks {error}", file=sys.stderr)
@@ -101,7 +100,7 @@ def _adopt(mindspore: Any, was_imported: bool = False) -> None:
         advice = "attach before the first kernel is built, which in a notebook needs a restart"
         print(f"kbuild: warning: MindSpore's own build server is running, and stays; {advice}", file=sys.stderr)
         return
-    _watch_program(core, compiler, options, kbuild_cores.kernel_threads(options["cores"]))
+    _watch_program(compiler, options, kbuild_cores.kernel_threads(options["cores"]))
     compiler.prepare()  # a Custom op, and a graph captured from bytecode, reach no executor's `compile`
 
 
@@ -124,7 +123,7 @@ def _frozen() -> ModuleType:
     return kbuild_frozen
 
 
-def _watch_program(core: Any, compiler: Compiler, options: dict[str, Any], threads: int) -> None:
+def _watch_program(compiler: Compiler, options: dict[str, Any], threads: int) -> None:
     """Loads the runtime library, and starts what the options ask for."""
     import atexit
 
@@ -146,11 +145,11 @@ def _watch_program(core: Any, compiler: Compiler, options: dict[str, Any], threa
         runtime.use_threads(threads, flushes_subnormals=True)  # as MindSpore's own threads do
     if threads and options["chooses"] and (not link.is_frozen() or _frozen().has_plans()):
         compiler.take_whole_graphs(runtime)
-    tracer = _tracer(core, compiler)
+    tracer = _tracer(compiler)
     if options["profile"]:
         from .kbuild_recorder import Recorder
 
-        recorder = Recorder(options["profile"], core, compiler, runtime, threads or options["cores"])
+        recorder = Recorder(options["profile"], compiler, runtime, threads or options["cores"])
         if tracer:
             tracer.around_runs = recorder.timed_trace
             atexit.register(tracer.print_causes)
@@ -158,16 +157,16 @@ def _watch_program(core: Any, compiler: Compiler, options: dict[str, Any], threa
         from .kbuild_steps import StepChecker
 
         folder, steps = options["check"]
-        checker = StepChecker(folder, steps, core, compiler)
+        checker = StepChecker(folder, steps, compiler)
         if tracer:
             tracer.checks, tracer.report = steps, checker.report
 
 
-def _tracer(core: Any, compiler: Compiler) -> Tracer | None:
+def _tracer(compiler: Compiler) -> Tracer | None:
     from .kbuild_tracer import Tracer
 
     try:
-        return Tracer(core, compiler, compiler.plans) if compiler.plans else None
+        return Tracer(compiler, compiler.plans) if compiler.plans else None
     except (AttributeError, KeyError, ValueError) as error:
         print(f"kbuild: eager code will not be traced, since this MindSpore lacks {error}", file=sys.stderr)
         return None

@@ -80,7 +80,8 @@ class Interpreter:
         addresses = [address_of(slots[slot]) for slot in step["inputs"]]
         for slot, shape, dtype, offset in step["outputs"]:
             array = np.empty(shape, dtype) if offset is None else np.ndarray(shape, dtype, scratch, offset)
-            slots[slot] = tensor_over(array)
+            # A tensor over an array has another `repr` than MindSpore's own, which would show in a printed loss.
+            slots[slot] = tensor_over(array) if shape or offset is not None else self._mindspore.package.Tensor(array)
             addresses.append(address_of(slots[slot]))
         self._kernels[step["kernel"]](addresses)
 

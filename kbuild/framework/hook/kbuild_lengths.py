@@ -21,7 +21,8 @@ from .kbuild_arguments import Arguments, UnfitError
 from .kbuild_captured import Captured
 from .kbuild_closeness import gap_and_size
 from .kbuild_dropout import first_state
-from .kbuild_fingerprint import fingerprint_of
+from .kbuild_exporting import exported
+from .kbuild_fingerprint import NoFingerprintError, fingerprint_of
 from .kbuild_mindspore import compiling_apart
 from .kbuild_plans import NoPlanError, Plan, Plans, SizedPlan
 from .kbuild_repeats import Generators, drawing_again
@@ -56,14 +57,14 @@ class Lengths:
         key = _key_of(graph)
         if key and (key not in self._families or not self._plans.plan_for(self._families[key].first.phase)):
             self._families = dict(list(self._families.items())[-_MOST_FAMILIES:])
-            self._families[key] = _Family(graph, fingerprint_of(graph.source))
+            self._families[key] = _Family(graph, _fingerprint(graph))
 
     def serve(self, graph: Graph, folder: str, unwanted: Sequence[str]) -> bool:
         """Whether the graph now runs by a plan for any sizes."""
         family = self._families.get(key := _key_of(graph))
-        if not family or family.is_refused or not family.fingerprint or not self._plans.plan_for(family.first.phase):
+        if not family or family.is_refused or not self._plans.plan_for(family.first.phase):
             return False
-        if family.fingerprint != fingerprint_of(graph.source):  # a compile of its own would see what has changed
+        if family.fingerprint != _fingerprint(graph):  # a compile of its own would see what has changed
             del self._families[key]
             return False
         shapes = _shapes_of(graph)
@@ -77,12 +78,12 @@ class Lengths:
                 family.is_refused = True
                 link.note(link.EACH_SIZE + str(error))
                 return False
-            family.fingerprint = fingerprint_of(graph.source)
+            family.fingerprint = _fingerprint(graph)
         sized, captured = family.sized
         if not (sizes := sized.sizes_in(shapes)):
             return False
         self._mindspore.borrow_phase(graph.phase, family.first.phase)
-        parameters = functools.partial(self._mindspore.parameters_of, graph.executor, family.first.phase)
+        parameters = functools.partial(self._mindspore.core.parameters_of, graph.executor, family.first.phase)
         bare = graph._replace(arguments=[_Given if _is_tensor(x) else x for x in graph.arguments])
         self._plans.take(graph.phase, sized.at(sizes, parameters), captured, functools.partial(self._compile_now, bare))
         return True
@@ -97,19 +98,20 @@ class Lengths:
             )
 
     def _for_any_sizes(self, graph: Graph, family: _Family, folder: str, unwanted: Sequence[str]) -> Any:
+        if isinstance(family.fingerprint, str):
+            raise NoPlanError(family.fingerprint)
         mindspore, phase = self._mindspore, f"export.mindir.kbuild_sizes{next(self._numbers)}"
         shapes, sizes = sizing.general_shapes(family.samples)
         general = iter(shapes)
         arguments = tuple(mindspore.example(next(general), x.dtype) if _is_tensor(x) else x for x in graph.arguments)
-        export = functools.partial(mindspore.mindir_of, graph.executor, phase)
         with drawing_again(graph.generators), mindspore.meeting_tensors() as met:
             try:
                 mindspore.compile_for_export(graph.executor, graph.source, arguments, phase, graph.config)
-                mindir = export()
             except Exception as error:
                 raise NoPlanError("does not compile with a size unknown") from error
             if not Generators.now().equals(graph.generators):
                 raise NoPlanError("draws new seeds or numbers whenever it is compiled")
+        mindir, export = exported(mindspore, graph._replace(arguments=arguments, phase=phase))
         sized = self._plans.load_sized(mindir, folder, unwanted, shapes, sizes[-1])
         self._compare(family.first, sized)
         return sized, Captured(met.values(), sized.document["constants"], mindir, export)
@@ -122,7 +124,7 @@ class Lengths:
         mindspore.wait()
         inputs, parameters = (
             [x for x in first.arguments if _is_tensor(x)],
-            mindspore.parameters_of(first.executor, first.phase),
+            mindspore.core.parameters_of(first.executor, first.phase),
         )
         try:
             (results, updated), (others, other_updated) = (
@@ -160,6 +162,14 @@ class Lengths:
         names = dict(enumerate(document["parameters"], len(inputs)))
         updated = {names[slot]: given[slot].asnumpy() for slot in document["written"] if slot in names}
         return state_of({}, (), result), updated
+
+
+def _fingerprint(graph: Graph) -> list[Any] | str:
+    """Or why it has none."""
+    try:
+        return fingerprint_of(graph.source)
+    except NoFingerprintError as error:
+        return str(error)
 
 
 class _Given:

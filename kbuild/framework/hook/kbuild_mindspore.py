@@ -1,4 +1,7 @@
-"""All that running plans needs of MindSpore's private names."""
+"""MindSpore's private names: `Core` has those that every entrance needs, and `MindSpore` those for plans.
+
+The tracer must also know every way into MindSpore's C++, which `kbuild_intercepts` and `kbuild_tensors` list.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +12,14 @@ import re
 import sys
 import tempfile
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from .kbuild_repeats import errors_dropped_on_failure, variable_set, without_compile_cache
+from .kbuild_process import errors_dropped_on_failure, variable_set
+
+# Takes the graph's phase, its inputs and the run itself, and gives the run's result.
+Around = Callable[[str, tuple[Any, ...], Callable[[], Any]], Any]
+Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 _ABOUT_A_PHASE = (
     "get_func_graph",
@@ -45,22 +52,124 @@ def compiling_apart(source: Any) -> Iterator[None]:
             del function.__jit_function__
 
 
+def op_seeds() -> Any:
+    """The counts from which ops get their seeds."""
+    return getattr(sys.modules.get("mindspore.common.seed"), "_KERNEL_SEED", {})
+
+
+def seed_unseeded_ops(draw: Callable[[], int]) -> None:
+    """An op with no seed draws its own as it starts. Drawn here, that is as random, and a twin can have the same."""
+    graph_seed = sys.modules["mindspore.common.seed"]._get_graph_seed
+
+    def always_seeded(*arguments: Any) -> Any:
+        seeds = graph_seed(*arguments)
+        return seeds if any(seeds) else (draw(), draw())
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("mindspore.nn.", "mindspore.ops.")) and vars(module).get("_get_graph_seed") is graph_seed:
+            vars(module)["_get_graph_seed"] = always_seeded
+
+
+class Core:
+    def __init__(self) -> None:
+        """Raises `KeyError` or `AttributeError` if this MindSpore lacks a name."""
+        self.native: Any = sys.modules["mindspore._c_expression"]
+        self._names, self._context = self.native.ms_ctx_param, self.native.MSContext.get_instance()
+        self.executors = self.native.GraphExecutor_, self.native.JitExecutor_
+        self._compiles = {executor: executor.compile for executor in self.executors}
+
+    def use_server_in(self, folder: str) -> None:
+        """Each executor takes the server's folder from a module's path as it is made, and some are made already."""
+        sys.modules["mindspore._extends.remote.kernel_build_server"].__file__ = f"{folder}/kernel_build_server.py"
+        self.native.GraphExecutor_.get_instance().set_kernel_build_server_dir(f"{folder}/")
+
+    def setting(self, name: str) -> Any:
+        """Without the warnings that `set_context` and `get_context` print."""
+        return self._context.get_param(getattr(self._names, name))
+
+    def change_setting(self, name: str, value: object) -> None:
+        self._context.set_param(getattr(self._names, name), value)
+
+    def compile(self, executor: Any, *given: Any) -> Any:
+        """As MindSpore would."""
+        return self._compiles[type(executor)](executor, *given)
+
+    def around_compiles(self, wrap: Wrapper) -> None:
+        for executor, compile_graph in self._compiles.items():
+            executor.compile = wrap(compile_graph)
+
+    @contextlib.contextmanager
+    def without_compile_cache(self) -> Iterator[None]:
+        """MindSpore numbers its cached graphs by counting compiles. One more would give each later graph another's."""
+        setting = self.setting("enable_compile_cache")
+        self.change_setting("enable_compile_cache", 0)
+        try:
+            with variable_set("MS_COMPILER_CACHE_ENABLE", "0"):
+                yield
+        finally:
+            self.change_setting("enable_compile_cache", setting)
+
+    def dump(self, executor: Any, phase: str) -> str:
+        """A compiled graph as text, as it was before any fusion."""
+        compiled = executor.get_func_graph(phase)
+        return str(self.native.dump_func_graph(compiled)) if compiled else ""
+
+    def parameters_of(self, executor: Any, phase: str) -> dict[str, Any]:
+        return dict(executor.get_params(phase))
+
+    def around_graph_runs(self, around: Around) -> None:
+        """Graph mode calls its executor. A `jit` function tells the eager executor its phase, and then calls that."""
+        eager, jit_phase = self.native.PyNativeExecutor_, ""
+        set_phase, run_jit = eager.set_jit_compile_phase, eager.grad_jit
+
+        def remember_phase(executor: Any, phase: str) -> Any:
+            nonlocal jit_phase
+            jit_phase = phase
+            return set_phase(executor, phase)
+
+        def watched_jit(executor: Any, *inputs: Any) -> Any:
+            return around(jit_phase, inputs, functools.partial(run_jit, executor, *inputs))
+
+        def watched(run: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda executor, inputs, phase: around(
+                phase, inputs, functools.partial(run, executor, inputs, phase)
+            )
+
+        eager.set_jit_compile_phase, eager.grad_jit = remember_phase, watched_jit
+        for executor in self.executors:
+            executor.__call__ = watched(executor.__call__)
+
+    def around_eager_backward(self, wrap: Wrapper) -> None:
+        self.native.PyNativeExecutor_.grad = wrap(self.native.PyNativeExecutor_.grad)
+
+    def eager_state(self) -> tuple[Callable[[], None], Callable[[], bool]]:
+        """Two functions: one waits for the eager ops, and one tells whether a gradient is being recorded."""
+        eager = self.native.PyNativeExecutor_.get_instance()
+        return eager.sync, eager.requires_grad
+
+    def start_profiler(self, folder: str) -> Callable[[], object]:
+        """Gives the function that stops it, and writes the ops' times there."""
+        profiler = self.native.Profiler.get_instance("CPU")
+        profiler.init(folder)
+        profiler.step_profiling_enable(True)
+        profiler.enable_op_time()
+        return profiler.stop  # type: ignore[no-any-return]
+
+
 class MindSpore:
-    def __init__(self, core: Any, compiles: Mapping[Any, Any]) -> None:
-        """`compiles` has each executor's own `compile`. Raises `AttributeError` if a name is missing."""
+    def __init__(self, core: Core) -> None:
+        """Raises `AttributeError` if a name is missing."""
         package: Any = sys.modules["mindspore"]
-        self._core, self.package, self._numbers = core, package, itertools.count()
+        self.core, self._native, self.package, self._numbers = core, core.native, package, itertools.count()
         self.tensor_over, self.address_of = package.Tensor.from_numpy, package.Tensor.data_ptr
-        eager = core.PyNativeExecutor_.get_instance()
-        self.wait, self.records_gradient = eager.sync, eager.requires_grad
+        self.wait, self.records_gradient = core.eager_state()
+        eager = core.native.PyNativeExecutor_.get_instance()
         self.records_history, self._is_in_gradient = eager.enable_grad, eager.grad_flag
-        self._setting = core.MSContext.get_instance().get_param
-        graphs = core.GraphExecutor_
+        graphs = core.native.GraphExecutor_
         self._compile, self._run, self._forget = graphs.compile, graphs.__call__, graphs.del_net_res
-        self._compiles = compiles
         self._lenders: dict[str, str] = {}  # by phase
         self._load, self._cell_class = package.load, package.nn.GraphCell
-        for executor in (graphs, core.JitExecutor_):
+        for executor in core.executors:
             executor.get_func_graph_proto, executor.get_params  # noqa: B018
 
     @contextlib.contextmanager
@@ -89,20 +198,17 @@ class MindSpore:
     def parsed(self, mindir: bytes) -> Any:
         return sys.modules["mindspore.train.mind_ir_pb2"].ModelProto.FromString(mindir)
 
-    def parameters_of(self, executor: Any, phase: str) -> dict[str, Any]:
-        return dict(executor.get_params(phase))
-
     def compiled(self, mindir: bytes, examples: Sequence[Any]) -> tuple[Callable[[tuple[Any, ...]], Any], Any]:
         """A function that runs that graph on such tensors, and one that frees it."""
         with tempfile.NamedTemporaryFile(suffix=".mindir") as file:
             file.write(mindir)
             file.flush()
             graph = self._load(file.name)
-        cell, executor = self._cell_class(graph), self._core.GraphExecutor_.get_instance()
+        cell, executor = self._cell_class(graph), self._native.GraphExecutor_.get_instance()
         cell._add_attr("graph_load_from_mindir", graph)
         phase = f"graph_load_from_mindir.kbuild{next(self._numbers)}"
         executor.generate_arguments_key(cell, tuple(examples), {}, False)
-        with without_compile_cache(self._core):
+        with self.core.without_compile_cache():
             self._compile(executor, cell, tuple(examples), {}, phase, self.package.JitConfig().jit_config_dict)
         return lambda inputs: self._run(executor, inputs, phase), functools.partial(
             self._forget, executor, cell, {phase}
@@ -119,15 +225,15 @@ class MindSpore:
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             stack.enter_context(variable_set("MS_OM_PATH", folder))  # where a failed compile leaves its dump
-            for context in (errors_dropped_on_failure(), without_compile_cache(self._core), compiling_apart(source)):
+            for context in (errors_dropped_on_failure(), self.core.without_compile_cache(), compiling_apart(source)):
                 stack.enter_context(context)
             executor.generate_arguments_key(source, arguments, {}, False)
-            self._compiles[type(executor)](executor, source, arguments, {}, phase, config)
+            self.core.compile(executor, source, arguments, {}, phase, config)
 
     def borrow_phase(self, phase: str, lender: str | None) -> None:
         """What is asked about a graph that was never compiled is then answered from another's. None ends that."""
         if not self._lenders:
-            for executor, name in itertools.product(self._compiles, _ABOUT_A_PHASE):
+            for executor, name in itertools.product(self.core.executors, _ABOUT_A_PHASE):
                 if hasattr(executor, name):
                     setattr(executor, name, self._with_lender(getattr(executor, name)))
         self._lenders[phase] = lender or phase
@@ -139,7 +245,7 @@ class MindSpore:
         """The MindIR of the function of that name in the source, whose globals are `names`."""
         module, executor = (
             types.ModuleType(f"kbuild_trace{next(self._numbers)}"),
-            self._core.GraphExecutor_.get_instance(),
+            self._native.GraphExecutor_.get_instance(),
         )
         phase = f"export.mindir.{module.__name__}"
         with contextlib.ExitStack() as stack:
@@ -157,13 +263,14 @@ class MindSpore:
             stack.callback(self._forget, executor, function, {phase})
             return self.mindir_of(executor, phase)
 
+    def splits_graphs(self) -> bool:
+        return self.package.get_auto_parallel_context("parallel_mode") not in ("stand_alone", "data_parallel")
+
     def is_plainly_eager(self) -> bool:
         """Whether an op would now run on the CPU as it is called, with no gradient open and no type chosen for it."""
-        names = self._core.ms_ctx_param
-        is_eager = (
-            self._setting(names.mode) == self.package.PYNATIVE_MODE and self._setting(names.device_target) == "CPU"
-        )
-        return is_eager and not self._is_in_gradient() and self._core.amp.get_curr_amp_strategy() is None
+        setting = self.core.setting
+        is_eager = setting("mode") == self.package.PYNATIVE_MODE and setting("device_target") == "CPU"
+        return is_eager and not self._is_in_gradient() and self._native.amp.get_curr_amp_strategy() is None
 
     def around_eager_calls(self, around: Callable[..., Any], before_capture: Callable[[], None]) -> None:
         """`around` gets the cell or the differentiated function, what to call, and its arguments and keywords.
@@ -177,7 +284,7 @@ class MindSpore:
         )
         operations = [*classes_named("GradOperation"), *classes_named("_Grad")]
         call_cell, tracing = cell_class.__call__, vars(sys.modules[tracer.__module__])
-        self._core.amp.get_curr_amp_strategy  # noqa: B018
+        self._native.amp.get_curr_amp_strategy  # noqa: B018
 
         def traced_gradients(make: Callable[..., Any]) -> Callable[..., Any]:
             def making(operation: Any, fn: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -214,5 +321,5 @@ class MindSpore:
 
             return forgetting
 
-        for executor in (self._core.GraphExecutor_, self._core.JitExecutor_):
+        for executor in self.core.executors:
             executor.del_net_res = around(executor.del_net_res)

@@ -14,8 +14,8 @@ _MISSES_BEFORE_PAUSE, _MISSES_AFTER_HIT, _LONGEST_PAUSE = 6, 64, 32
 class Site:
     """A function that is differentiated, or a class of cell."""
 
-    def __init__(self, name: str) -> None:
-        self.name, self.compiles, self.patterns = name, 0, 0
+    def __init__(self, name: str, place: str) -> None:
+        self.name, self.place, self.compiles, self.patterns = name, place, 0, 0
         self.weight = 1  # how many calls the latest traced one stands for
         self._misses = self._pause = 0
 

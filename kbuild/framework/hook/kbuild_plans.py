@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -21,10 +21,12 @@ from .kbuild_arguments import Arguments, UnfitError
 from .kbuild_captured import Captured
 from .kbuild_dropout import first_state
 from .kbuild_interpreter import Interpreter, Scratch
-from .kbuild_mindspore import MindSpore
-from .kbuild_repeats import variable_set
-from .kbuild_runs import around_graph_runs
+from .kbuild_mindspore import Core, MindSpore
+from .kbuild_process import variable_set
 from .kbuild_runtime import Runtime
+
+if TYPE_CHECKING:
+    from .kbuild_compiling import Graph
 
 VERSION = 1
 
@@ -70,24 +72,29 @@ class SizedPlan(NamedTuple):
 
 
 class Plans:
-    def __init__(self, core: Any, runtime: Runtime, compiles: Mapping[Any, Any]) -> None:
+    def __init__(self, core: Core, runtime: Runtime) -> None:
         """Raises `AttributeError` if this MindSpore lacks a name that is needed."""
-        self.mindspore, self._runtime = MindSpore(core, compiles), runtime
+        self.mindspore, self._runtime = MindSpore(core), runtime
         self._graphs: dict[str, _Graph] = {}  # by phase
         self._scratch, self._lock = Scratch(), threading.RLock()
         self.mindspore.on_forgetting(self.forget)
-        around_graph_runs(core, self._run_graph)
+        core.around_graph_runs(self._run_graph)
         os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
 
-    def adopt(self, executor: Any, phase: str, folder: str, unwanted: Sequence[str], met: Iterable[Any]) -> None:
+    def adopt(
+        self,
+        graph: Graph,
+        exported: tuple[bytes, Callable[[], bytes]],
+        folder: str,
+        unwanted: Sequence[str],
+        met: Iterable[Any],
+    ) -> None:
         """Takes over a graph that was just compiled unfused, and met those tensors. Raises `NoPlanError`."""
-        export = functools.partial(self.mindspore.mindir_of, executor, phase)
+        (mindir, export), phase = exported, graph.phase
         try:
-            mindir = export()
-        except RuntimeError as error:
-            raise NoPlanError("calls into Python, as it does to return None or a dict") from error
-        try:
-            plan = self.load(mindir, folder, unwanted, functools.partial(self.mindspore.parameters_of, executor, phase))
+            plan = self.load(
+                mindir, folder, unwanted, functools.partial(self.mindspore.core.parameters_of, graph.executor, phase)
+            )
         except UnorderedError as error:
             print(f"kbuild: warning: a graph runs unfused, because it {error}", file=sys.stderr)
             return

@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .kbuild_compiling import Compiler, Graph
-from .kbuild_runs import around_graph_runs
 from .kbuild_runtime import Event, Runtime, address_of
 
 RECORD, EVENTS = "record.json", "events"
@@ -22,22 +21,23 @@ _MOST_EVENTS = 1 << 22
 
 
 class Recorder:
-    def __init__(self, folder: str, core: Any, compiler: Compiler, runtime: Runtime, threads: int) -> None:
+    def __init__(self, folder: str, compiler: Compiler, runtime: Runtime, threads: int) -> None:
         self._folder, self._state, self._threads = os.path.join(folder, str(os.getpid())), runtime.state, threads
-        self._core, self._library, self._owner = core, runtime.library, os.getpid()
+        self._core, self._library, self._owner = compiler.core, runtime.library, os.getpid()
         self._runs: list[tuple[str, int, int]] = []
-        self._profiler: Any = None
+        self._stop_profiler: Any = None
         self._names: dict[str, str] = {}  # of the graphs, by their phases
+        self._places: dict[str, str] = {}  # in the program, likewise
         self._awaits_backward = ""  # the phase of a `jit` function that has run inside an eager gradient
-        self._eager = core.PyNativeExecutor_.get_instance()
+        self._wait, self._records_gradient = self._core.eager_state()
         compiler.watchers.append(self._naming)
-        around_graph_runs(core, self._timed)
-        core.PyNativeExecutor_.grad = self._around_backward(core.PyNativeExecutor_.grad)
+        self._core.around_graph_runs(self._timed)
+        self._core.around_eager_backward(self._around_backward)
 
     @contextlib.contextmanager
     def _naming(self, graph: Graph) -> Iterator[None]:
         shapes = ", ".join(str(list(x.shape)) for x in graph.arguments if hasattr(x, "asnumpy"))
-        self._names[graph.phase] = f"{graph.name}({shapes})"
+        self._names[graph.phase], self._places[graph.phase] = f"{graph.name}({shapes})", graph.place
         yield
 
     def _around_backward(self, run_backward: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,21 +55,22 @@ class Recorder:
 
         return timed
 
-    def timed_trace(self, name: str, run: Callable[[], Any]) -> Any:
-        self._names[phase := f"trace.{name}"] = f"the trace of {name}"
+    def timed_trace(self, name: str, place: str, run: Callable[[], Any]) -> Any:
+        phase = f"trace.{name}.{place}"
+        self._names[phase], self._places[phase] = f"the trace of {name}", place
         return self._timed(phase, (), run)
 
     def _timed(self, phase: str, inputs: object, run: Callable[[], Any]) -> Any:
         if len(self._runs) >= MOST_RUNS or os.getpid() != self._owner:
             return run()
-        if not self._profiler:
+        if not self._stop_profiler:
             self._start()
-        if self._eager.requires_grad():
+        if self._records_gradient():
             self._awaits_backward = phase
-        self._eager.sync()  # eager ops, and some graphs, run behind the program's back
+        self._wait()  # eager ops, and some graphs, run behind the program's back
         started = time.monotonic_ns()
         result = run()
-        self._eager.sync()
+        self._wait()
         self._runs.append((phase, started, time.monotonic_ns()))
         if len(self._runs) >= MOST_RUNS:
             self._finish()
@@ -81,17 +82,14 @@ class Recorder:
         state = self._state
         state.events, state.event_limit = ctypes.addressof(ctypes.c_char.from_buffer(self._events)), _MOST_EVENTS
         state.observe = address_of(self._library, "kbuild_observe")
-        self._profiler = self._core.Profiler.get_instance("CPU")
-        self._profiler.init(self._folder)
-        self._profiler.step_profiling_enable(True)
-        self._profiler.enable_op_time()
+        self._stop_profiler = self._core.start_profiler(self._folder)
         atexit.register(self._finish)
 
     def _finish(self) -> None:
         if not self._state.observe or os.getpid() != self._owner or not os.path.isdir(self._folder):
             return
         self._state.observe = None
-        self._profiler.stop()
+        self._stop_profiler()
         events = self._events[: min(self._state.event_count, _MOST_EVENTS) * ctypes.sizeof(Event)]
         plans = set(memoryview(events).cast("q")[:: ctypes.sizeof(Event) // 8])
         with open(os.path.join(self._folder, EVENTS), "wb") as file:
@@ -99,6 +97,7 @@ class Recorder:
         record = {
             "runs": sorted(self._runs, key=lambda run: run[1]),
             "names": self._names,
+            "places": self._places,
             "libraries": {plan: _library_at(plan) for plan in plans},
             "threads": self._threads,
             "wall_clock": time.time_ns() - time.monotonic_ns(),  # MindSpore's profiler goes by that one

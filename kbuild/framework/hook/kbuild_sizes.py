@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -57,8 +59,22 @@ def is_time_for_symbols(samples: Sequence[Sequence[Shape]]) -> bool:
 
 def value_of(extent: Any, sizes: Mapping[str, int]) -> int:
     """Of a number, or of a plan's text."""
-    terms = (term.strip().split("*") for term in str(extent).strip("()").split("+"))
-    return sum(math.prod(sizes[x] if x.startswith("n") else int(x) for x in term) for term in terms)
+    return extent if type(extent) is int else _evaluated(_parsed(extent), sizes)
+
+
+@functools.lru_cache(1024)
+def _parsed(text: str) -> ast.expr:
+    return ast.parse(text, mode="eval").body
+
+
+def _evaluated(node: Any, sizes: Mapping[str, int]) -> int:
+    """It has only names, numbers, sums, products and minus signs."""
+    if isinstance(node, ast.BinOp):
+        left, right = _evaluated(node.left, sizes), _evaluated(node.right, sizes)
+        return left + right if isinstance(node.op, ast.Add) else left * right
+    if isinstance(node, ast.UnaryOp):
+        return -_evaluated(node.operand, sizes)
+    return sizes[node.id] if isinstance(node, ast.Name) else int(node.value)
 
 
 def with_sizes(tree: Any, sizes: Mapping[str, int]) -> Any:

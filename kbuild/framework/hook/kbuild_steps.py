@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .kbuild_compiling import Compiler, Graph
-from .kbuild_runs import around_graph_runs
+from .kbuild_mindspore import seed_unseeded_ops
+from .kbuild_repeats import new_seeds
 
 if TYPE_CHECKING:
     from .kbuild_twins import Twin
@@ -35,16 +36,14 @@ def read_verdicts(folder: str) -> list[Verdict]:
 
 
 class StepChecker:
-    def __init__(self, folder: str, steps: int, core: Any, compiler: Compiler) -> None:
+    def __init__(self, folder: str, steps: int, compiler: Compiler) -> None:
         """It compares so many first steps of each graph, and watches all of them for a NaN."""
-        from . import kbuild_twins
-
-        self._folder, self._steps, self._core, self._compiler = folder, steps, core, compiler
+        self._folder, self._steps, self._compiler = folder, steps, compiler
         self._twins: dict[str, tuple[Twin, Iterator[int]]] = {}
         self._has_seen_nan = False
-        kbuild_twins.seed_unseeded_ops()
+        seed_unseeded_ops(lambda: new_seeds.randrange(1, 2**31))
         compiler.watchers += [self._keeping_twin, self._dumping]
-        around_graph_runs(core, self._run)
+        compiler.core.around_graph_runs(self._run)
 
     @contextlib.contextmanager
     def _keeping_twin(self, graph: Graph) -> Iterator[None]:
@@ -55,7 +54,7 @@ class StepChecker:
                 os.makedirs(users_folder, exist_ok=True)
         yield
         if self._compiler.is_fusing:
-            self._twins[graph.phase] = Twin(graph, self._core, self._compiler), itertools.count(1)
+            self._twins[graph.phase] = Twin(graph, self._compiler), itertools.count(1)
 
     @contextlib.contextmanager
     def _dumping(self, graph: Graph) -> Iterator[None]:

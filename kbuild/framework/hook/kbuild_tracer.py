@@ -21,13 +21,12 @@ from typing import Any
 from . import kbuild_link as link
 from .kbuild_arguments import UnfitError
 from .kbuild_callees import RECORDED, Callee, Role
-from .kbuild_compiling import Compiler
+from .kbuild_compiling import Compiler, place_of
 from .kbuild_intercepts import Intercepts
 from .kbuild_patience import Budget, Site, Trace
 from .kbuild_patterns import Pattern, shapes_of
 from .kbuild_plans import MissingPlanError, NoPlanError, Plans
 from .kbuild_replay import catch_up, preview
-from .kbuild_runs import around_graph_runs
 from .kbuild_sizes import is_time_for_symbols
 from .kbuild_tape import Step, Tape, UnrecordableError, called
 from .kbuild_tensors import Tensors
@@ -40,14 +39,14 @@ _HOOK = os.path.dirname(os.path.abspath(__file__))
 
 
 class Tracer:
-    def __init__(self, core: Any, compiler: Compiler, plans: Plans) -> None:
+    def __init__(self, compiler: Compiler, plans: Plans) -> None:
         """Raises `AttributeError` if this MindSpore lacks a name that is needed."""
-        self._core, self._compiler, self._plans, self._mindspore = core, compiler, plans, plans.mindspore
+        self._compiler, self._plans, self._mindspore, core = compiler, plans, plans.mindspore, compiler.core.native
         self._tensors = Tensors(self._mindspore.package, core, self._mindspore.wait)
         self.tape: Tape | None = None
         self.checks = 0  # how many runs of each compiled trace are compared with eager ones, for `report`
         self.report: Callable[[str, str, int, str], None] | None = None  # a verdict's kind, graph, step and text
-        self.around_runs: Callable[[str, Callable[[], Any]], Any] = lambda name, run: run()
+        self.around_runs: Callable[[str, str, Callable[[], Any]], Any] = lambda name, place, run: run()
         self._intercepts = Intercepts(self._mindspore.package, core, self, self._tensors.fields(self._demand))
         self._is_off, self._is_allowed, self._owner = False, False, 0
         self._inside: dict[None, object] = {}  # holds a token while a call is traced, or a graph compiled or run
@@ -55,14 +54,14 @@ class Tracer:
         self._roots = {records_history: Step(records_history) for records_history in (False, True)}
         self._samples: dict[int, list[list[Step]] | None] = {}  # by family: a path for each size, until they are tried
         self._sites: dict[Any, Site] = {}
-        self._site, self._budget, self._steps, self._started = Site(""), Budget(), 0, 0.0
+        self._site, self._budget, self._steps, self._started = Site("", ""), Budget(), 0, 0.0
         self._open: list[int] = []  # the functions on the tape whose gradients are still to come
         self._is_hit = False
         self.counts, self._causes = Counter[str](), Counter[str]()
         self._mindspore.around_eager_calls(self._trace, self._turn_off)
         self._intercepts.install()  # at once, since the program may keep what it finds on the class of tensors
         compiler.watchers.append(lambda graph: self._standing_aside())
-        around_graph_runs(core, lambda phase, inputs, run: self._alone(run, run))
+        compiler.core.around_graph_runs(lambda phase, inputs, run: self._alone(run, run))
         os.register_at_fork(before=self._end_own_tape, after_in_child=lambda: setattr(self, "_is_off", True))
         atexit.register(self._note_totals, os.getpid())
 
@@ -86,7 +85,9 @@ class Tracer:
 
     def _traced(self, source: Any, function: Any, arguments: Any, keywords: Any) -> Any:
         key, started = getattr(source, "__code__", type(source)), time.perf_counter()
-        site = self._site = self._sites.get(key) or self._sites.setdefault(key, Site(_name_of(source)))
+        site = self._site = self._sites.get(key) or self._sites.setdefault(
+            key, Site(_name_of(source), place_of(source))
+        )
         try:
             self._is_hit, is_traced = False, site.is_due() and self._begin()
             result = function(*arguments, **keywords)
@@ -282,7 +283,7 @@ class Tracer:
             return False
         self._mindspore.wait()
         try:
-            self.around_runs(self._site.name, functools.partial(trace.compiled.run, tape, live))
+            self.around_runs(self._site.name, self._site.place, functools.partial(trace.compiled.run, tape, live))
         except (UnfitError, RuntimeError):  # the eager ops then raise what they would without kbuild
             return False
         self._budget.note_saved(trace.eager_seconds - (time.perf_counter() - self._started))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import importlib
 import os
 import re
 import sys
@@ -17,10 +16,8 @@ from . import kbuild_states as states
 from .kbuild_compiling import Compiler, Graph, first_line
 from .kbuild_dumps import nodes_of, subgraphs_of
 from .kbuild_mindspore import compiling_apart
-from .kbuild_repeats import new_seeds
 from .kbuild_states import Comparison, State
 
-_SEEDS: Any = importlib.import_module("mindspore.common.seed")
 _NUDGE, _SHORT_NUDGE = 1e-4, 4e-3  # above MindSpore's own errors, such as that of its float32 Tanh
 _NUDGES = ((0, 1), (0, -1), (1, 1), (1, -1))  # a seed and a sign: of a pair, one tips whatever is about to tip
 # To run these twice would show outside the graph.
@@ -28,19 +25,6 @@ _OUTWARD = re.compile(
     r"Py(Execute|Interpret|Func)|\w*Hook\w*|GetNext|\w*Summary|TensorDump|Send|Receive|Broadcast|Reduce(Scatter)?|"
     r"All(Reduce|Gather|toAll)\w*|Barrier|Collective\w+|Dist\w+|MapTensor\w+"
 )
-
-
-def seed_unseeded_ops() -> None:
-    """An op with no seed draws its own as it starts. Drawn here, that is as random, and a twin can have the same."""
-    graph_seed = _SEEDS._get_graph_seed
-
-    def always_seeded(*arguments: Any) -> Any:
-        seeds = graph_seed(*arguments)
-        return seeds if any(seeds) else (new_seeds.randrange(1, 2**31), new_seeds.randrange(1, 2**31))
-
-    for name, module in list(sys.modules.items()):
-        if name.startswith(("mindspore.nn.", "mindspore.ops.")) and vars(module).get("_get_graph_seed") is graph_seed:
-            vars(module)["_get_graph_seed"] = always_seeded
 
 
 @contextlib.contextmanager
@@ -62,9 +46,9 @@ def _silence() -> Iterator[None]:
 
 
 class Twin:
-    def __init__(self, graph: Graph, core: Any, compiler: Compiler) -> None:
+    def __init__(self, graph: Graph, compiler: Compiler) -> None:
         """It is compiled when it is first needed."""
-        self.graph, self._core, self._compiler = graph, core, compiler
+        self.graph, self._core, self._compiler = graph, compiler.core, compiler
         self._runs: dict[str, int] = {}  # of each copy so far, by its phase
         self._steps, self._text, self._has_failed = 0, "", False
         self._addresses: list[int] = []
@@ -73,7 +57,7 @@ class Twin:
     @property
     def parameters(self) -> dict[str, Any]:
         if self._parameters is None:
-            self._parameters = dict(self.graph.executor.get_params(self.graph.phase))
+            self._parameters = self._core.parameters_of(self.graph.executor, self.graph.phase)
         return self._parameters
 
     def judge(self, inputs: tuple[Any, ...], run: Callable[[], Any], report: Callable[..., None]) -> Any:
@@ -104,7 +88,7 @@ class Twin:
         return result
 
     def _obstacle(self) -> str:
-        self._text = self._text or self._compiler.dump(self.graph)
+        self._text = self._text or self._core.dump(self.graph.executor, self.graph.phase)
         nodes = (node for subgraph in subgraphs_of(self._text) for node in nodes_of(subgraph) if node.op != "Print")
         outward = [node.op for node in nodes if _OUTWARD.fullmatch(node.op) or "side_effect_io" in node.attributes]
         addresses = [array.ctypes.data for array in states.state_of(self.parameters, ()).values()]
@@ -112,7 +96,7 @@ class Twin:
         weights = re.findall(r"^%para\d+.*has_default", self._text, re.MULTILINE)
         causes = {
             "it is not for the CPU": self._compiler.setting("device_target") != "CPU",
-            "it runs inside an eager gradient": self._core.PyNativeExecutor_.get_instance().requires_grad(),
+            "it runs inside an eager gradient": self._core.eager_state()[1](),
             f"its {''.join(outward[:1])} op acts outside the graph": bool(outward),
             "two of its parameters have one name": len(weights) > len(self.parameters),
             "its parameters were replaced between two steps": addresses != self._addresses,
