@@ -1,10 +1,13 @@
-"""Answers the hook's request for a graph's plan: makes it, has its kernels built, and keeps it for `kbuild freeze`."""
+"""Answers the hook's request for a graph's plan: makes it, has its kernels built, and keeps it for later runs."""
 
 import contextlib
 import fnmatch
+import functools
+import hashlib
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from kbuild.description.layers import layer_of
@@ -41,10 +44,23 @@ def answer(request: bytes, globs: Sequence[str], build: Build, tally: Tally) -> 
             globs and is_asked_for(names_of_layer(layer_of({"ptr_address": op.place})))
         )
 
+    def key_with(descriptions: Mapping[str, bytes]) -> str:
+        """Of all that a stored plan depends on, beside its graph."""
+        settings = repr((unwanted_ops, is_traced, shapes, hints)).encode()
+        return hashlib.sha256(b"\0".join((_planner_digest(), settings, *descriptions.values()))).hexdigest()
+
     try:
         model = read_model(mindir)
     except ModelError as error:
         return json.dumps({"refusal": str(error)}).encode()
+    path = f"{folder}/{outline.PLANS}/{outline.digest_of(model)}.json"
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, ModelError):
+        plan = json.loads(Path(path).read_bytes())
+        descriptions = {name: Path(f"{folder}/{name}.info").read_bytes() for name in plan["kernels"]}
+        if not globs and plan["key"] == key_with(descriptions):
+            _build(descriptions, folder, build)
+            tally.add("ops", json.dumps(plan["ops"]))
+            return _with_places(plan, model, mindir)
     try:
         planned = plan_for_any_sizes(model, shapes, hints, is_unwanted) if hints else plan_of(model, is_unwanted)
         if names := [name for name in planned.descriptions if is_asked_for([name])]:
@@ -53,14 +69,28 @@ def answer(request: bytes, globs: Sequence[str], build: Build, tally: Tally) -> 
             return json.dumps({"kernels": []}).encode()
         if not is_traced:  # eager ops are slower still
             _refuse_many_remainders(planned)
-        plan = _built(planned, folder, build)
-        tally.add("ops", json.dumps([planned.fused_ops, [[*key, n] for key, n in planned.refusals.items()]]))
+        _build(planned.descriptions, folder, build)
+        ops = [planned.fused_ops, [[*cause, n] for cause, n in planned.refusals.items()]]
+        plan = planned.plan | {"ops": ops, "key": "" if globs else key_with(planned.descriptions)}
+        tally.add("ops", json.dumps(ops))
     except ModelError as error:
         plan = {"version": VERSION, "refusal": str(error), "is_unordered": isinstance(error, UnorderedError)}
     with contextlib.suppress(OSError):  # the folder may be read-only
         os.makedirs(f"{folder}/{outline.PLANS}", exist_ok=True)
-        files.replace(f"{folder}/{outline.PLANS}/{outline.digest_of(model)}.json", json.dumps(plan).encode())
-    places = {}  # of the constants that the plan keeps, in the hook's own copy of the MindIR
+        files.replace(path, json.dumps(plan).encode())
+    return _with_places(plan, model, mindir)
+
+
+@functools.cache
+def _planner_digest() -> bytes:
+    package = Path(__file__).parents[1]
+    sources = sorted(path for name in ("description", "model") for path in (package / name).rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).digest()
+
+
+def _with_places(plan: dict[str, Any], model: Any, mindir: bytes) -> bytes:
+    """Of the constants that the plan keeps, in the hook's own copy of the MindIR."""
+    places = {}
     for path in (list(kept["constant"]) for kept in plan.get("kept", ()) if "constant" in kept):
         raw = outline.constant_at(model, path)
         places[str(path)] = (start := mindir.index(raw)), start + len(raw)
@@ -72,14 +102,13 @@ def _refuse_many_remainders(planned: Planned) -> None:
         raise ModelError(f"has {planned.refusals.most_common(1)[0][0][0]} and other ops of MindSpore's all through it")
 
 
-def _built(planned: Planned, folder: str, build: Build) -> dict[str, Any]:
+def _build(descriptions: Mapping[str, bytes], folder: str, build: Build) -> None:
     with contextlib.suppress(OSError):  # the build will name the cause
-        for name, description in planned.descriptions.items():
+        for name, description in descriptions.items():
             os.makedirs(folder, exist_ok=True)
-            if not os.path.exists(f"{folder}/{name}.info"):
-                files.replace(f"{folder}/{name}.info", description)
-    if planned.descriptions:
-        build(list(planned.descriptions.values()), folder)
-    if not all(os.path.exists(f"{folder}/{name}.json") for name in planned.descriptions):
+            if not os.path.exists(path := f"{folder}/{name}.info") or Path(path).read_bytes() != description:
+                files.replace(path, description)
+    if descriptions:
+        build(list(descriptions.values()), folder)
+    if not all(os.path.exists(f"{folder}/{name}.json") for name in descriptions):
         raise ModelError("has a kernel that could not be built")
-    return planned.plan

@@ -76,9 +76,9 @@ _SIGNATURES = {
     ". . 1 1 reduction": "BCEWithLogitsLoss",
     ". . . 1 1 reduction": "BinaryCrossEntropyWithLogitsBackward",
     ". _ align_corners half_pixel_centers": """
-        ResizeBilinearGrad ResizeBilinearV2 ResizeNearestNeighbor ResizeNearestNeighborGrad ResizeNearestNeighborV2
-        ResizeNearestNeighborV2Grad
+        ResizeBilinearGrad ResizeBilinearV2 ResizeNearestNeighborV2 ResizeNearestNeighborV2Grad
     """,
+    ". _ align_corners _": "ResizeNearestNeighbor ResizeNearestNeighborGrad",  # these heed no `half_pixel_centers`
     ". . . . . is_training epsilon momentum data_format": "BatchNorm",
     ". . . . . _ is_training epsilon data_format": "BatchNormGrad",
     ". . . begin_norm_axis begin_params_axis epsilon": "LayerNorm",

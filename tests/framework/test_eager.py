@@ -15,9 +15,12 @@ def traces(err):
 
 @pytest.mark.thorough(any_mindspore_python="2.10.0")
 def test_habits_that_a_trace_could_miss(project, any_mindspore_python):
-    fused, tally, _ = run(project, "--fuse", "--", any_mindspore_python, EAGER)
-    assert_the_same(fused, plainly(project.tmp, any_mindspore_python, EAGER), 1e-3)
-    assert tally["built"] > 10
+    plain = plainly(project.tmp, any_mindspore_python, EAGER)
+    cold, tally, cold_err = run(project, "--fuse", "--", any_mindspore_python, EAGER)
+    assert_the_same(cold, plain, 1e-3)
+    warm, _, warm_err = run(project, "--fuse", "--", any_mindspore_python, EAGER)
+    assert_the_same(warm, plain, 1e-3)
+    assert tally["built"] > 10 and traces(warm_err)[0] > traces(cold_err)[0]
 
 
 @pytest.mark.thorough
@@ -37,10 +40,14 @@ def test_a_second_run_is_checked_and_profiled_and_builds_nothing(project, later_
     kept = {path: path.stat().st_mtime_ns for path in project.root.glob("akg_kernel_meta/.kbuild/traces/*")}
     (second,), tally, err = run(project, "--fuse", "--profile-json=profile.json", *train)
     assert second["losses"] == pytest.approx(first["losses"], rel=1e-5) and tally["built"] == 0
-    assert len(kept) == 1 and all(path.stat().st_mtime_ns == stamp for path, stamp in kept.items())
+    assert (
+        len(kept) == 2
+        and traces(err) == (8, 8)
+        and all(path.stat().st_mtime_ns == stamp for path, stamp in kept.items())
+    )
     (profile,) = json.loads((project.root / "profile.json").read_bytes())["processes"]
     (trace,) = (graph for graph in profile["graphs"] if graph["name"].startswith("the trace of "))
-    assert [kernel["calls"] for kernel in trace["kernels"]] == [5]
+    assert [kernel["calls"] for kernel in trace["kernels"]] == [7]
     assert "check: 4 steps end where the unfused ones do" in run(project, "--fuse", "--check", *train)[2]
 
 

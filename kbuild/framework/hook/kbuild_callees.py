@@ -60,6 +60,9 @@ class Callee:
         self.symbol, self.size_positions = SYMBOLS.get(name), _SIZE_POSITIONS.get(name, ())
         self.reads_only_kinds = name in _ON_KINDS
 
+    def __repr__(self) -> str:
+        return self.text
+
 
 _known: weakref.WeakValueDictionary[str, Callee] = weakref.WeakValueDictionary()
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import kbuild_flags as flags
 from . import kbuild_link as link
-from .kbuild_dumps import unordered_write
+from .kbuild_dumps import subgraphs_of, unordered_write
 from .kbuild_mindspore import Core
 from .kbuild_process import variable_set
 from .kbuild_repeats import Generators, drawing_again
@@ -68,7 +68,7 @@ class Compiler:
         self._users_text: dict[str, str] = {}  # for each text of flags that kbuild wrote, what it replaced
         self._spaces = self._refusals_seen = 0
         self._handed_back: list[str] = []
-        self._takes_whole_clusters = self._fuses_unknown_sizes = False
+        self._takes_whole_clusters = self._fuses_unknown_sizes = self._are_gradients_unfused = False
         self._users_flags: flags.Flags = {}
         self.plans: Plans | None = None
         self._is_compiled = False  # the graph at hand, once already
@@ -76,6 +76,8 @@ class Compiler:
         self.is_fusing = False  # in the latest compile
         self.seconds = 0.0  # of all the compiles
         core.around_compiles(self._around)
+        core.around_graph_runs(self._run_graph)
+        core.around_eager_backward(self._around_backward)
 
     def take_whole_graphs(self, runtime: Runtime) -> None:
         """From now on a graph runs by a plan if it can, and is left to MindSpore's graph-kernel pass if not."""
@@ -175,13 +177,32 @@ class Compiler:
                 raise  # the program asked for MindSpore's fusion, so this is what it gets without kbuild
             cause = first_line(error)
         else:
-            cause = self._order_at_risk(graph)
+            cause = self._order_at_risk(graph) or self._backward_at_risk(graph)
         if not cause:
             _trim_heap()
             return compiled
         compiled = self.unfused(graph)  # a fault of the program's is raised here
+        self._are_gradients_unfused |= self._is_in_gradient()
         print(f"kbuild: warning: a graph runs unfused, because it cannot be fused: {cause}", file=sys.stderr)
         return compiled
+
+    def _backward_at_risk(self, graph: Graph) -> str:
+        """With branches in a backward graph, the pass raises in some runs."""
+        has_branches = self._is_in_gradient() and len(subgraphs_of(self.core.dump(graph.executor, graph.phase))) > 1
+        return "it has a branch or a loop, and runs inside an eager gradient" * has_branches
+
+    def _is_in_gradient(self) -> bool:
+        return self.core.eager_state()[1]()
+
+    def _run_graph(self, phase: str, inputs: Any, run: Callable[[], Any]) -> Any:
+        """An eager gradient compiles a graph's forward and backward parts only as they run.
+
+        The second works out some of the first's values again and compares them, so both must round alike.
+        """
+        return (_without_fusion(run) if self._are_gradients_unfused and self._is_in_gradient() else run)()
+
+    def _around_backward(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *given: (_without_fusion(run) if self._are_gradients_unfused else run)(*given)
 
     def _order_at_risk(self, graph: Graph) -> str:
         """Fusion moves ops, which only the graph's own edges hold in their order."""
@@ -272,6 +293,10 @@ class Compiler:
             link.note("read-only")
         if os.path.isdir(folder):
             _inspect(folder)
+
+
+def _without_fusion(function: Callable[..., Any]) -> Callable[..., Any]:
+    return variable_set(_FLAGS, "--opt_level=0")(function)
 
 
 def _trim_heap() -> None:

@@ -23,6 +23,17 @@ class UnrecordableError(Exception):
     """An operand is something that a key cannot hold."""
 
 
+class StoredStep(NamedTuple):
+    """What an earlier run knew of a step that leads to a compiled trace."""
+
+    outline: Any
+    operands: list[int]
+    results: int
+    aliases: list[tuple[int, int]]
+    children: dict[str, StoredStep]  # by the `repr` of their keys
+    endings: list[tuple[frozenset[int], str]]  # of each trace that ends here: its outputs, and its graph's digest
+
+
 class Step:
     """A call or a new input, after all the steps that lead to it."""
 
@@ -37,6 +48,7 @@ class Step:
         "patterns",
         "patterns_tried",
         "results",
+        "stored",
         "trace",
     )
 
@@ -50,6 +62,12 @@ class Step:
         self.outline: Any = None  # of the result: a `Kind` for each new tensor, and otherwise as in a key
         self.aliases: list[tuple[int, int]] = []  # a result's slot, and an earlier one whose memory it shares
         self.trace: Any = None  # what the tracer knows of the tapes that ended here
+        self.stored: StoredStep | None = None
+
+    def recall(self, stored: StoredStep | None) -> None:
+        if stored:
+            self.stored, self.is_hot = stored, True
+            self.outline, self.operands, self.results, self.aliases = stored[:4]
 
 
 class Entry(NamedTuple):
@@ -179,6 +197,7 @@ class Tape:
         parent, children = self.path[-1], self.path[-1].children
         if (step := children.get(key)) is None:
             step = children[key] = Step(key)
+            step.recall(parent.stored and parent.stored.children.get(repr(key)))
             self.new_steps += 1
         if step.patterns_tried < len(parent.patterns) and type(key) is Kind:
             untried, step.patterns_tried = parent.patterns[step.patterns_tried :], len(parent.patterns)

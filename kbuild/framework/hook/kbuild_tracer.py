@@ -16,6 +16,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from . import kbuild_link as link
@@ -28,9 +29,10 @@ from .kbuild_patterns import Pattern, shapes_of
 from .kbuild_plans import MissingPlanError, NoPlanError, Plans
 from .kbuild_replay import catch_up, preview
 from .kbuild_sizes import is_time_for_symbols
+from .kbuild_stored_steps import StoredSteps
 from .kbuild_tape import Step, Tape, UnrecordableError, called
 from .kbuild_tensors import Tensors
-from .kbuild_traces import CompiledTrace
+from .kbuild_traces import FOLDER, CompiledTrace, context_of
 
 _FEWEST_OPS, _MOST_CALLS, _MOST_STEPS, _MOST_DOUBTS = 3, 10_000, 30_000, 3
 _SECONDS_PER_COMPILE, _SECONDS_PER_OP, _SECONDS_PER_DIFFERENTIATED_OP = 0.3, 0.005, 0.02
@@ -57,6 +59,7 @@ class Tracer:
         self._site, self._budget, self._steps, self._started = Site("", ""), Budget(), 0, 0.0
         self._open: list[int] = []  # the functions on the tape whose gradients are still to come
         self._is_hit = False
+        self._stored: StoredSteps | None = None
         self.counts, self._causes = Counter[str](), Counter[str]()
         self._mindspore.around_eager_calls(self._trace, self._turn_off)
         self._intercepts.install()  # at once, since the program may keep what it finds on the class of tensors
@@ -111,6 +114,12 @@ class Tracer:
         if not self._is_allowed:
             self._turn_off()
             return False
+        if not self._stored:
+            package = mindspore.package
+            self._stored = StoredSteps(package, Path(self._compiler.folder(), FOLDER), context_of(package))
+            stored = self._stored.load()
+            for root in self._roots.values():
+                root.recall(stored.get(repr(root.key)))
         mindspore.wait()
         self._owner, self._open, self._started = threading.get_ident(), [], time.perf_counter()
         self.tape = Tape(self._roots[mindspore.records_history()], self._tensors, catch_up)
@@ -276,10 +285,10 @@ class Tracer:
         self._keep_bounded(tape)
 
     def _ran_compiled(self, tape: Tape, trace: Trace) -> bool:
-        if not trace.compiled or trace.checks < self.checks:
-            return False
         live = tape.live_results()
-        if not trace.compiled.outputs.issuperset(live):
+        if not trace.compiled and not self.checks:
+            self._recall(tape, trace, live)
+        if not trace.compiled or trace.checks < self.checks or not trace.compiled.outputs.issuperset(live):
             return False
         self._mindspore.wait()
         try:
@@ -292,6 +301,16 @@ class Tracer:
         if self.report:
             self._look_for_nan(tape, trace, live)
         return True
+
+    def _recall(self, tape: Tape, trace: Trace, live: dict[int, Any]) -> None:
+        """An earlier run may have compiled this very trace, and compared it with the eager ops."""
+        endings = stored.endings if (stored := tape.path[-1].stored) and not self._open else []
+        while endings and not trace.compiled:
+            outputs, digest = endings.pop()
+            with contextlib.suppress(NoPlanError):
+                if outputs.issuperset(live) and (compiled := self._compiled(tape, set(outputs))).digest == digest:
+                    trace.compiled, trace.checks = compiled, 1
+                    trace.eager_seconds = time.perf_counter() - self._started
 
     def _consider(self, tape: Tape, trace: Trace, ops: int) -> None:
         """The tape's calls have just run. Compiles them if that is due, and compares the two."""
@@ -325,6 +344,8 @@ class Tracer:
             trace.checks, self._is_hit = trace.checks + 1, True
             for step in tape.path:
                 step.is_hot = True
+            if self._stored and trace.checks == 1:
+                self._stored.save(tape, compiled.outputs, compiled.digest)
         elif tape.path[-1].is_hot or trace.doubts >= _MOST_DOUBTS:
             trace.compiled, trace.refusal = None, f"a trace of {self._site.name} differs as a graph: {difference}"
 

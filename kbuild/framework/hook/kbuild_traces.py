@@ -29,6 +29,12 @@ _NOISE = 1e-3  # times the closeness and the largest result's size: a gradient t
 _OWN_VARIABLES = ("MS_DEV_GRAPH_KERNEL_FLAGS", "MS_DEV_DUMP_IR_PASSES")
 
 
+def context_of(package: Any) -> str:
+    """What decides a trace's graph beside its calls."""
+    variables = sorted(x for x in os.environ.items() if x[0].startswith("MS_DEV_") and x[0] not in _OWN_VARIABLES)
+    return repr((VERSION, package.__version__, variables))
+
+
 class CompiledTrace:
     def __init__(
         self,
@@ -42,6 +48,7 @@ class CompiledTrace:
     ) -> None:
         """With a pattern it is for any sizes, and at first for the tape's. Raises `NoPlanError`."""
         self._plans, self._tensors, mindspore = plans, tensors, plans.mindspore
+        self.digest = ""  # of all that decides its graph
         source = source_of(tape, outputs, mindspore.package, pattern.keys if pattern else None)
         self._inputs, self.outputs = source.inputs, frozenset(outputs)
         self._order, self._twins = source.outputs, twins_of(tape)
@@ -91,19 +98,15 @@ class CompiledTrace:
         kinds = list(
             zip(shapes, [*(tape.kinds[x].dtype for x in source.inputs), *[self._tensors.float32] * len(self._numbered)])
         )
-        variables = sorted(x for x in os.environ.items() if x[0].startswith("MS_DEV_") and x[0] not in _OWN_VARIABLES)
-        key = repr(
-            (
-                VERSION,
-                mindspore.package.__version__,
-                variables,
-                source.text,
-                source.legend,
-                kinds,
-                [tape.kinds[x][:2] for x in tape.updated],
-            )
+        key = (
+            context_of(mindspore.package),
+            source.text,
+            source.legend,
+            kinds,
+            [tape.kinds[x][:2] for x in tape.updated],
         )
-        path = Path(folder, FOLDER, f"{hashlib.sha256(key.encode()).hexdigest()}.mindir")
+        self.digest = hashlib.sha256(repr(key).encode()).hexdigest()
+        path = Path(folder, FOLDER, f"{self.digest}.mindir")
         with contextlib.suppress(OSError):
             digest, mindir = (stored := path.read_bytes())[:32], stored[32:]
             if hashlib.sha256(mindir).digest() == digest:
