@@ -64,11 +64,22 @@ def _summed(terms: Iterable[tuple[tuple[Atom, ...], int]]) -> int:
     return Size(total) if any(total) else total.get((), 0)
 
 
+_methods = itertools.count()
+
+
 def _on_sizes(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    number = next(_methods)
+
     def checked(self: Any, other: Any) -> Any:
         if isinstance(other, float):
             raise UnknownSizeError
-        return method(self, other) if isinstance(other, int | Size) else NotImplemented
+        if not isinstance(other, int | Size):
+            return NotImplemented
+        # By identity, since equal sizes from two graphs may have other least values.
+        key = (number, other, 0) if isinstance(other, int) else (number, 0, id(other))
+        if not (known := self.results.get(key)) or (key[2] and known[0] is not other):
+            known = self.results[key] = other, method(self, other)
+        return known[1]
 
     return checked
 
@@ -106,6 +117,7 @@ class Size(_Integer):
     def __init__(self, terms: Terms) -> None:
         self.terms, self._hash = terms, hash(tuple(terms.items()))
         self.hint = sum(n * math.prod(atom.hint for atom in atoms) for atoms, n in terms.items())
+        self.results: dict[tuple[int, int, int], tuple[Any, Any]] = {}  # equal layers repeat the same arithmetic
 
     __add__ = __radd__ = _on_sizes(lambda a, b: _summed([*a.terms.items(), *terms_of(b).items()]))
     __sub__, __rsub__ = _on_sizes(lambda a, b: a + -b), _on_sizes(lambda a, b: -a + b)
@@ -116,7 +128,7 @@ class Size(_Integer):
     __ge__, __le__ = _on_sizes(lambda a, b: not _is_less(a, b)), _on_sizes(lambda a, b: not _is_less(b, a))
 
     def __neg__(self) -> int:
-        return _product(self, -1)
+        return self * -1  # type: ignore[no-any-return]
 
     def __abs__(self) -> int:
         if surely_at_least(self, 0):
@@ -139,6 +151,20 @@ class Size(_Integer):
         products = ([str(n)] * (n != 1 or not atoms) + [atom.text for atom in atoms] for atoms, n in self.terms.items())
         text = " + ".join(map("*".join, products))
         return f"({text})" if len(self.terms) > 1 else text
+
+    @functools.cached_property
+    def is_never_negative(self) -> bool:
+        """Writes each atom as its least value plus an excess, and looks for a negative coefficient."""
+        if min(self.terms.values()) > 0:
+            return True
+        shifted = _summed(
+            (tuple(x for x in picks if x), n * math.prod(atom.least for atom, x in zip(atoms, picks) if not x))
+            for atoms, n in self.terms.items()
+            for picks in itertools.product(*((atom, None) for atom in atoms))
+        )
+        return min(terms_of(shifted).values()) >= 0 or (bool(sums_in(self)) and surely_at_least(spelled_out(self), 0))
+
+    split = _on_sizes(lambda a, b: _split(a, b))
 
     def _needs_value(self, *_: object) -> NoReturn:
         raise UnknownSizeError
@@ -206,25 +232,17 @@ def least_of(size: int) -> int:
 
 
 def surely_at_least(a: int, b: int) -> bool:
-    """Writes each atom as its least value plus an excess, and looks for a negative coefficient."""
-    if not isinstance(difference := a - b, Size):
-        return difference >= 0
-    if min(difference.terms.values()) > 0:
-        return True
-    shifted = _summed(
-        (tuple(x for x in picks if x), n * math.prod(atom.least for atom, x in zip(atoms, picks) if not x))
-        for atoms, n in difference.terms.items()
-        for picks in itertools.product(*((atom, None) for atom in atoms))
-    )
-    if min(terms_of(shifted).values()) >= 0:
-        return True
-    return bool(sums_in(difference)) and surely_at_least(spelled_out(difference), 0)
+    return difference.is_never_negative if isinstance(difference := a - b, Size) else difference >= 0
 
 
 def split(a: int, b: int) -> tuple[int, int]:
     """Such that `a == whole * b + rest`. For ints it is `divmod`; otherwise `rest` is not sure to be below `b`."""
-    if not isinstance(a, Size) and not isinstance(b, Size):
-        return divmod(a, b)
+    if isinstance(a, Size):
+        return a.split(b)  # type: ignore[no-any-return]
+    return _split(a, b) if isinstance(b, Size) else divmod(a, b)
+
+
+def _split(a: int, b: int) -> tuple[int, int]:
     if len(terms_of(b)) > 1:
         return (1, 0) if a == b else (0, a)
     ((divisors, factor),) = terms_of(b).items()

@@ -15,7 +15,6 @@ from kbuild.compiler.ir.stages import Stage, points_of, signature
 from kbuild.compiler.llvm import conversions
 from kbuild.compiler.llvm.builder import FUNCTION_LINES, Code, Value
 from kbuild.compiler.llvm.index_math import Index
-from kbuild.compiler.llvm.sized_code import SizedCode
 from kbuild.compiler.passes import plan_memory
 from kbuild.description.sizes import hint, is_known, larger, smaller
 
@@ -188,8 +187,7 @@ class _Writer:
 
     def _add_runs(self, runs: list[_Run]) -> None:
         """Equal runs, such as those of equal layers, share their functions. Each has its own table of places."""
-        can_share = len(runs) > 1 and not isinstance(self.code, SizedCode)
-        keys = [_key_of(run) if can_share else number for number, run in enumerate(runs)]
+        keys = [_key_of(run) if len(runs) > 1 else None for run in runs]
         distinct, copies = dict(zip(keys, runs)), Counter(keys)
         self._repeats = Counter(work.key for run in distinct.values() for work in run.works)
         functions: dict[Hashable, list[tuple[str, int]]] = {}

@@ -180,17 +180,21 @@ def _run(code: Code, program: Program) -> Value:
             code.invoke(f"@{step.name}", [arguments, shared, private, *alone, Value(code, "null", "ptr")])
         return code.constant(0, "i32")
 
+    if any(step.places for step in program.steps):  # only the plan has those
+        return _aside(code, lambda: _by_plan(code, program))
     is_small = (as_value(code, program.shared_ticks) < LAUNCH_TICKS) & (as_value(code, needed) <= STACK_BYTES)
     return _either(code, is_small, directly, lambda: _aside(code, lambda: _by_plan(code, program)))
 
 
 def _by_plan(code: Code, program: Program) -> Value:
-    table = code.stack(f"[{plan.size_of(len(program.steps))} x i8]")
+    places: list[int] = []
+    table = code.stack(f"[{plan.size_of(len(program.steps), sum(len(x.places) for x in program.steps))} x i8]")
     sizes = (program.shared_bytes, program.private_bytes)
     words: list[Index] = [*plan.Header(*sizes, program.threads, program.worthwhile_threads, len(program.steps))]
     for step in program.steps:
         distance = Value(code, f"@{step.name}", "ptr").convert("ptrtoint", "i64") - table.convert("ptrtoint", "i64")
-        words += [distance, step.threads, step.pieces, 0]
-    for position, word in enumerate(words):
+        words += [distance, step.threads, step.pieces, plan.size_of(len(program.steps), len(places))]
+        places += step.places
+    for position, word in enumerate([*words, *places]):
         code.store(code.offset(table, position, "i64"), as_value(code, word))
     return code.invoke("@follow", [table, Value(code, "%arguments", "ptr")], "i32") * failures.MEMORY_FAILURE

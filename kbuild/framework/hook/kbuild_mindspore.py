@@ -70,6 +70,10 @@ def seed_unseeded_ops(draw: Callable[[], int]) -> None:
             vars(module)["_get_graph_seed"] = always_seeded
 
 
+def _negated(x):  # type: ignore[no-untyped-def]
+    return -x
+
+
 class Core:
     def __init__(self) -> None:
         """Raises `KeyError` or `AttributeError` if this MindSpore lacks a name."""
@@ -213,6 +217,15 @@ class MindSpore:
         return lambda inputs: self._run(executor, inputs, phase), functools.partial(
             self._forget, executor, cell, {phase}
         )
+
+    def run_some_graph(self) -> None:
+        """MindSpore's idle threads spin until it has run a graph, and that slows its eager ops by a third."""
+        executor, phase = self._native.GraphExecutor_.get_instance(), "kbuild.negated"
+        inputs = (self.package.Tensor([1.0], self.package.float32),)
+        with self.core.without_compile_cache(), compiling_apart(_negated):
+            executor.generate_arguments_key(_negated, inputs, {}, False)
+            self.core.compile(executor, _negated, inputs, {}, phase, self.package.JitConfig().jit_config_dict)
+        self._run(executor, inputs, phase).asnumpy()
 
     def example(self, shape: Sequence[Any], dtype: Any) -> Any:
         """A tensor to compile with. Nothing is stored in it, and an extent that is no number is unknown."""

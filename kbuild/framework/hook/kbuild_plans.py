@@ -77,6 +77,7 @@ class Plans:
         self.mindspore, self._runtime = MindSpore(core), runtime
         self._graphs: dict[str, _Graph] = {}  # by phase
         self._scratch, self._lock = Scratch(), threading.RLock()
+        self._has_replaced_a_graph = False
         self.mindspore.on_forgetting(self.forget)
         core.around_graph_runs(self._run_graph)
         os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
@@ -98,6 +99,10 @@ class Plans:
         except UnorderedError as error:
             print(f"kbuild: warning: a graph runs unfused, because it {error}", file=sys.stderr)
             return
+        if plan and not self._has_replaced_a_graph:
+            self._has_replaced_a_graph = True
+            with variable_set("MS_DEV_GRAPH_KERNEL_FLAGS", "--opt_level=0"):
+                self.mindspore.run_some_graph()
         if plan:
             self.take(phase, plan, Captured(met, plan.document["constants"], mindir, export), None)
 
