@@ -216,13 +216,19 @@ def attention(shape):
 def test_attention_never_holds_its_scores(cpu):
     program = program_of(attention([8, 12, 1024, 64]), NAMED[cpu])
     assert program.shared_bytes + program.threads * program.private_bytes <= 16 << 20
-    for shape in ([1, 8, 4096, 64], [2, 8, 1024, 128]):
+    for shape in ([1, 8, 4096, 64], [2, 8, 1024, 128], [1, 8, 4093, 64], [1, 12, 1021, 64]):
         assert program_of(attention(shape), NAMED[cpu]).shared_bytes == 0
 
 
 def test_the_tiles_of_one_head_are_right():
     small = attention([2, 3, 384, 24])  # each head is several tiles, which share their copy of its keys
     assert [stage.tiles > 6 for stage in stages_of(small)] == [True] and assert_right(small).status == "verified"
+
+
+@pytest.mark.parametrize("shape", ([2, 3, 389, 24], [1, 1, 1021, 8], [1, 2, 2 * 401, 16]))
+def test_tiles_overlap_where_no_divisor_suits_the_rows(shape):
+    odd = attention(shape)
+    assert [bool(stage.overlap) for stage in stages_of(odd)] == [True] and assert_right(odd).status == "verified"
 
 
 def test_equal_layers_share_their_code():

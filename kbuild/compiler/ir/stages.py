@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kbuild.compiler.ir import nodes
 from kbuild.compiler.ir.layout import Access
@@ -23,6 +24,26 @@ class Routine:
 Loops = Nest | Routine
 
 
+class Overlap(NamedTuple):
+    """Tiles for a number of rows that has no good divisor. Neighbours share a few rows, which both compute alike."""
+
+    batches: int
+    rows: int  # in each batch
+    step: int  # from one tile's first row to the next one's
+
+    @property
+    def per_batch(self) -> int:
+        return self.rows // self.step
+
+    @property
+    def height(self) -> int:
+        return self.step + self.rows % self.step
+
+    @property
+    def all_rows(self) -> int:
+        return self.batches * self.rows
+
+
 @dataclass(frozen=True, eq=False)
 class Tiled:
     """The outermost loops of `body` are cut into `tiles` equal parts. All of the body runs for one part, then the next.
@@ -33,6 +54,7 @@ class Tiled:
     body: Sequence[Loops]
     tiles: int
     local: frozenset[Buffer]  # only the body uses these, so a thread needs room for just one tile of each
+    overlap: Overlap | None = None
 
 
 Stage = Loops | Tiled
@@ -82,7 +104,7 @@ def writes_in_place(stage: Stage) -> bool:
 def signature(stage: Stage) -> Hashable:
     """Equal for stages that do the same to different buffers."""
     numbers: dict[object, int] = {}
-    tiles, local = (stage.tiles, stage.local) if isinstance(stage, Tiled) else (0, frozenset())
+    tiles, local = ((stage.tiles, stage.overlap), stage.local) if isinstance(stage, Tiled) else (0, frozenset())
     early = {buffer for buffer in writes_of(stage) if buffer.is_scratch}  # other stores must wait for every load
 
     def of_buffer(x: Buffer | None) -> Hashable:

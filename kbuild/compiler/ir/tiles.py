@@ -6,8 +6,8 @@ from kbuild.compiler.ir import nodes
 from kbuild.compiler.ir.layout import Access, Layout, dense_strides, outer_extents
 from kbuild.compiler.ir.nest import Nest, Store, Term
 from kbuild.compiler.ir.nodes import Buffer, Contraction
-from kbuild.compiler.ir.stages import Loops, Routine, nests_of
-from kbuild.description.sizes import common_divisor, larger, smaller, surely_at_least
+from kbuild.compiler.ir.stages import Loops, Overlap, Routine, nests_of
+from kbuild.description.sizes import common_divisor, divides, larger, smaller, surely_at_least
 
 # From a buffer and where each tile starts in it, a buffer that stands for the current tile's view of it.
 Window = Callable[[Buffer, Layout], Buffer]
@@ -90,6 +90,53 @@ def one_tile(stage: Loops, tiles: int, window: Window) -> Loops:
         window(stage.result, Layout.dense(stage.result.size).cut(tiles)[0]),
         stage.epilogue and _tile_of_nest(stage.epilogue, tiles, window),
         right_repeats=b_starts.last_stride == 0,
+    )
+
+
+def can_overlap(stage: Loops, overlap: Overlap) -> bool:
+    """Each batch's rows must be one loop. Two threads may write a shared row, so no total may grow in memory."""
+    for nest in nests_of(stage):
+        taken = outer_extents(outer_loops(nest), overlap.all_rows)
+        if (
+            not taken
+            or not divides(overlap.rows, taken[-1])
+            or any(dim < nest.kept[-1] for dim in nest.reduced if nest.kept)
+        ):
+            return False
+    if isinstance(stage, Nest):
+        return 0 not in stage.reduced
+    shape = stage.detail
+    if not isinstance(shape, Contraction) or shape.a_batches.size != overlap.batches:
+        return False
+    return [extent for extent, _ in shape.a_rows.axes] == [overlap.rows]
+
+
+def one_overlapping_tile(stage: Loops, overlap: Overlap, window: Window) -> Loops:
+    def starts(batches: Axes, row_stride: int) -> Layout:
+        return _joined(batches, [(overlap.per_batch, overlap.step * row_stride)])
+
+    def of_nest(whole: Nest) -> Nest:
+        nest, outer = _with_tile_loops(whole, overlap.batches) if overlap.batches != 1 else (whole, 0)
+        each = nest.extents[outer] // overlap.rows  # this loop may go on into the row
+
+        def move(buffer: Buffer | None, access: Access) -> tuple[Buffer | None, Access]:
+            first = starts(list(zip(nest.extents[:outer], access.strides)), each * access.strides[outer])
+            return buffer and window(buffer, first), Access(access.offset, access.strides[outer:])
+
+        return nest.moved([overlap.height * each, *nest.extents[outer + 1 :]], move)
+
+    if isinstance(stage, Nest):
+        return of_nest(stage)
+    shape, (left, right) = stage.detail, stage.operands
+    assert isinstance(shape, Contraction)
+    rows = Layout(((overlap.height, shape.a_rows.last_stride),), shape.a_rows.offset)
+    a_batches, b_batches = (Layout((), x.offset) for x in (shape.a_batches, shape.b_batches))
+    return Routine(
+        shape._replace(a_batches=a_batches, a_rows=rows, b_batches=b_batches),
+        [window(left, starts(shape.a_batches.axes, rows.last_stride)), window(right, starts(shape.b_batches.axes, 0))],
+        window(stage.result, starts([(overlap.batches, overlap.rows * shape.columns)], shape.columns)),
+        stage.epilogue and of_nest(stage.epilogue),
+        right_repeats=True,
     )
 
 

@@ -13,10 +13,10 @@ from kbuild.compiler.ir import tiles
 from kbuild.compiler.ir.layout import outer_extents
 from kbuild.compiler.ir.nest import Nest
 from kbuild.compiler.ir.nodes import Buffer, Contraction
-from kbuild.compiler.ir.stages import Loops, Routine, Stage, Tiled, buffers_of, points_of, reads_of, writes_of
+from kbuild.compiler.ir.stages import Loops, Overlap, Routine, Stage, Tiled, buffers_of, points_of, reads_of, writes_of
 from kbuild.compiler.passes.costs import CostModel
 from kbuild.compiler.passes.merge_graph import Vertex
-from kbuild.description.sizes import common_divisor, divides, divisors, hint, surely_at_least
+from kbuild.description.sizes import common_divisor, divides, divisors, hint, is_known, surely_at_least
 
 _LARGE_BYTES = 1 << 17  # a smaller buffer stays in the cache anyway
 _MOST_STAGES = 24
@@ -24,6 +24,7 @@ _LEAST_TILES, _LEAST_TILES_OF_PRODUCT = 8, 16  # threads share out whole tiles
 _LEAST_ROWS = 48  # of a product in a tile, so that they fill its registers with little waste
 _LEAST_ELEMENTS = 256  # of a large nest in a tile
 _TILE_BYTES, _TILE_BYTES_OF_PRODUCT = 1 << 14, 1 << 16  # the aim, for the largest buffer's tile
+_MOST_ROWS, _ROWS_IN_REGISTERS = 192, 6  # of a product in a tile; with no divisor up to the first, tiles overlap
 _NEIGHBOURS = 3
 _MOST_REREADS = 4  # bytes of matrices that all the tiles read, for each byte saved
 
@@ -43,9 +44,11 @@ class _Candidate(Vertex):
         self.is_small = _is_cached(stage) and not self.has_product
         self.counts = _tile_counts(stage, self.is_small)  # the numbers of tiles that suit every stage
         self.matrix_bytes = _matrix_bytes(stage)
+        self.overlap = _overlap_for(stage)
+        self.counts += [self.overlap.all_rows] if self.overlap else []  # it stands for those tiles
 
     def absorb(self, other: Self) -> None:
-        self.counts = _common_counts(self, other)
+        self.counts, self.overlap = _common_counts(self, other), self.overlap or other.overlap
         self.body += other.body
         self.reads |= other.reads
         self.writes |= other.writes
@@ -60,6 +63,26 @@ def _matrix_bytes(stage: Loops) -> int:
     if isinstance(stage, Routine) and isinstance(stage.detail, Contraction):
         return hint(stage.detail.a_depth.size * stage.detail.columns) * stage.result.dtype.size
     return 0
+
+
+def _overlap_for(stage: Loops) -> Overlap | None:
+    if not isinstance(stage, Routine) or not isinstance(shape := stage.detail, Contraction):
+        return None
+    batches, rows = shape.a_batches.size, shape.a_rows.size
+    if (
+        not is_known(batches, rows)
+        or rows < 2 * _MOST_ROWS
+        or any(_LEAST_ROWS <= n <= _MOST_ROWS for n in divisors(rows))
+    ):
+        return None
+    choices = (Overlap(batches, rows, step) for step in range(_LEAST_ROWS, _LEAST_ROWS * 4 // 3))
+    best = min(choices, key=lambda x: x.per_batch * -(-x.height // _ROWS_IN_REGISTERS))
+    is_enough = batches * best.per_batch >= _LEAST_TILES_OF_PRODUCT
+    return best if is_enough and tiles.can_cut(stage, best.all_rows) and tiles.can_overlap(stage, best) else None
+
+
+def _tiles_of(count: int, overlap: Overlap | None) -> int:
+    return overlap.batches * overlap.per_batch if overlap and count == overlap.all_rows else count
 
 
 def _tile_counts(stage: Loops, is_small: bool) -> list[int]:
@@ -88,7 +111,10 @@ def _is_still_fast(nest: Nest, count: int) -> bool:
 def _common_counts(a: _Candidate, b: _Candidate) -> list[int]:
     passed = (a.writes & b.reads) | (b.writes & a.reads)
     grain = common_divisor(*(one.grains.get(buffer, 1) for buffer in passed for one in (a, b)))
-    return [count for count in a.counts if count in b.counts and divides(count, grain)]
+    counts = [count for count in a.counts if count in b.counts and divides(count, grain)]
+    if (overlap := a.overlap or b.overlap) and not all(tiles.can_overlap(x, overlap) for x in (*a.body, *b.body)):
+        return [count for count in counts if count not in (x.overlap.all_rows for x in (a, b) if x.overlap)]
+    return counts
 
 
 def _judge(a: _Candidate, b: _Candidate, costs: CostModel) -> float | str:
@@ -102,7 +128,8 @@ def _judge(a: _Candidate, b: _Candidate, costs: CostModel) -> float | str:
         return "nothing is saved"
     if not (counts := _common_counts(a, b)):
         return "no tiles"
-    tiles, largest, matrices = hint(counts[-1]), max(a.largest, b.largest), a.matrix_bytes + b.matrix_bytes
+    tiles = hint(_tiles_of(counts[-1], a.overlap or b.overlap))
+    largest, matrices = max(a.largest, b.largest), a.matrix_bytes + b.matrix_bytes
     # What would go out to memory, such as attention's scores, is worth tiles that only the last cache holds.
     spills = saved >= costs.last_cache_bytes and tiles * matrices <= _MOST_REREADS * saved
     room = costs.last_cache_bytes if spills else costs.cache_bytes
@@ -152,6 +179,8 @@ def _as_tiled(candidate: _Candidate, users: Counter[Buffer]) -> list[Stage]:
     count = next((n for n in candidate.counts if candidate.largest <= hint(n) * aim), candidate.counts[-1])
     inside = Counter(x for stage in candidate.body for x in buffers_of(stage))
     local = frozenset(x for x in candidate.writes if x.is_scratch and inside[x] == users[x])
+    if (overlap := candidate.overlap) and count == overlap.all_rows:
+        return [Tiled(candidate.body, _tiles_of(count, overlap), local, overlap)]
     body: list[Loops] = []
     combining: list[Stage] = []
     for stage in candidate.body:

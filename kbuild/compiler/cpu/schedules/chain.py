@@ -8,7 +8,7 @@ from kbuild.compiler.cpu.frame import Frame, Task
 from kbuild.compiler.ir.layout import Layout
 from kbuild.compiler.ir.nodes import Buffer
 from kbuild.compiler.ir.stages import Routine, Stage, Tiled, signature
-from kbuild.compiler.ir.tiles import one_tile
+from kbuild.compiler.ir.tiles import one_overlapping_tile, one_tile
 from kbuild.compiler.llvm import conversions
 from kbuild.compiler.llvm.builder import Value
 from kbuild.compiler.llvm.index_math import Index, count, locate
@@ -28,7 +28,12 @@ class _Chain:
     def __init__(self, stage: Tiled, target: Target) -> None:
         self._stage = stage
         self._windows: dict[tuple[Buffer, Layout], Buffer] = {}
-        parts = [one_tile(part, stage.tiles, self._window) for part in stage.body]
+        parts = [
+            one_overlapping_tile(x, stage.overlap, self._window)
+            if stage.overlap
+            else one_tile(x, stage.tiles, self._window)
+            for x in stage.body
+        ]
         self._tasks = [
             ((signature(part), "tile", position), task)
             for part in parts
@@ -46,6 +51,8 @@ class _Chain:
             tiles = self._stage.tiles
             is_cut = starts.axes == ((tiles, starts.last_stride),) and tiles * starts.last_stride == buffer.size
             size = starts.last_stride if is_cut else buffer.size
+            if (overlap := self._stage.overlap) and starts.last_stride * overlap.all_rows == buffer.size * overlap.step:
+                size = buffer.size // overlap.all_rows * overlap.height
             self._windows[buffer, starts] = Buffer(buffer.dtype, size, buffer.argument)
         return self._windows[buffer, starts]
 
