@@ -82,6 +82,10 @@ def _ops_of_exported_models():
     yield case(
         single("SparseSoftmaxCrossEntropyWithLogits", X, classes, is_grad=True), (chances - np.eye(6)[classes]) / 4
     )
+    spilled = (
+        chances - np.eye(6)[[5, 0, 2, 2]] + np.outer([1, 0, 0, 0], np.eye(6)[5]) - np.outer([0, 1, 0, 0], np.eye(6)[0])
+    ) / 4
+    yield case(single("SparseSoftmaxCrossEntropyWithLogits", X, np.array([6, 0, 2, 2]), is_grad=True), spilled)
     columns = np.array([[5], [0], [2], [2]])
     yield case(single("InplaceScatterSrc", X, 1, columns, Y[:, :1]), np.where(np.arange(6) == columns, Y[:, :1], X))
 

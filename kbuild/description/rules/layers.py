@@ -64,18 +64,21 @@ def _softmax_loss(call: Call, logits: Term, labels: Term) -> tuple[Term, Term]:
 
 @rule("SparseSoftmaxCrossEntropyWithLogits", reads="is_grad sens", signature=". .")
 def _mean_loss_of_classes(call: Call) -> Tensor:
-    """Or with `is_grad`, its gradient."""
+    """Or with `is_grad`, its gradient. To the CPU's op, a label that is one too high names the next row's first."""
     b, (logits, labels) = call.b, call.tensors(2)
     if len(logits.shape) != 2 or len(labels.shape) != 1 or call.number("sens", default=1) != 1:
         raise UnsupportedOpError("is defined only for a matrix of scores and a label for each row")
-    require_indices(call, labels, logits.shape[1], 0)
-    labels = b.cast(b.reshape(labels, (labels.size, 1)), INT64)
-    is_named = Term(b, b.apply("Equal", b.iota(logits.shape, 1, INT64), labels))
-    logarithms = _log_softmax(term(call, logits), [1])
+    require_indices(call, labels, logits.shape[1] + 1, 0)
+    (rows, classes), labels = logits.shape, b.cast(b.reshape(labels, (labels.size, 1)), INT64)
+    earlier = b.gather(labels, b.apply("Sub", b.iota((rows,), 0, INT64), 1), 0)  # 0 for the first row
+    columns, logarithms = Term(b, b.iota(logits.shape, 1, INT64)), _log_softmax(term(call, logits), [1])
+    is_named, is_spilled = (columns.apply("Equal", x) for x in (Term(b, labels), Term(b, earlier) - classes))
     if not call.flag("is_grad"):
-        return (-is_named.choose(logarithms, 0).sum([1]).mean([0])).tensor
-    chances, rows = logarithms.apply("Exp"), term(call, b.constant([logits.shape[0]], INT64))
-    return (is_named.choose(chances - 1, chances) / rows).tensor
+        return (-(is_named.choose(logarithms, 0) + is_spilled.choose(logarithms, 0)).sum([1]).mean([0])).tensor
+    slopes = logarithms.apply("Exp")
+    for is_taken in (is_named, is_spilled):
+        slopes = is_taken.choose(slopes - 1, slopes)
+    return (slopes / term(call, b.constant([rows], INT64))).tensor
 
 
 @formula("SigmoidCrossEntropyWithLogits", signature=". .")
