@@ -62,6 +62,11 @@ class TensorsThatChange(Habit):
         return x * self.gain + ms.Tensor(np.random.rand(4).astype(np.float32))
 
 
+class StacksOfTwoLengths(Habit):
+    def middle(self, x):
+        return ops.stack([x, x * x]).sum(0) + ops.stack([x, -x, ops.sin(x)]).mean(0)
+
+
 class LayersThatChange(Habit):
     def before(self, step):
         self.act = nn.ReLU() if step < 2 else nn.Sigmoid()

@@ -88,6 +88,7 @@ def test_kernels_run_on_kbuilds_threads_unless_openmp_is_set(project, any_mindsp
 @pytest.mark.thorough(any_mindspore_python="2.7.1")
 def test_a_profile_accounts_for_the_step(project, any_mindspore_python):
     files = ("--profile-json=profile.json", "--profile-trace=trace.json")
+    project.env["MS_DEV_GRAPH_KERNEL_FLAGS"] = "--disable_cluster_ops=MaxPool"  # so that one op is MindSpore's
     _, _, err = run(project, "--fuse", *files, "--", any_mindspore_python, TRAIN, "convnet", "--steps=6")
     (profile,) = json.loads((project.root / "profile.json").read_bytes())["processes"]
     names = {kernel["name"] for kernel in profile["kernels"]}

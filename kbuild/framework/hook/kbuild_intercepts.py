@@ -81,6 +81,21 @@ class Intercepts:
             if was_installed:
                 self.install()
 
+    @contextlib.contextmanager
+    def keeping_attributes(self) -> Iterator[None]:
+        """A compile notes things on the program's own primitives, as `N` on a `Stack`. They would make a new trace."""
+        alive = (reference() for reference, *_ in list(self._primitives.values()))
+        before = [(primitive, dict(primitive.attrs)) for primitive in alive if primitive is not None]
+        try:
+            yield
+        finally:
+            for primitive, attributes in before:
+                for name, value in list(primitive.attrs.items()):
+                    if name not in attributes:
+                        primitive.del_prim_attr(name)
+                    elif value is not attributes[name]:
+                        primitive.add_prim_attr(name, attributes[name])
+
     def _front(self, callee: Callee, real: Any, has_receiver: bool = False) -> Any:
         listener = self._listener
 

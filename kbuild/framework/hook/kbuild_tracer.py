@@ -380,7 +380,7 @@ class Tracer:
             raise NoPlanError("is not fused under the program's flags")
         started = time.monotonic()
         try:
-            with self._standing_aside():
+            with self._standing_aside(), self._intercepts.keeping_attributes():
                 return CompiledTrace(
                     tape, outputs, self._plans, self._tensors, self._compiler.folder(), unwanted, pattern
                 )
