@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from kbuild.compiler.ir import nodes
+from kbuild.compiler.ir import terms
 from kbuild.compiler.ir.layout import Access
 from kbuild.compiler.ir.nest import Nest
 from kbuild.compiler.ir.nodes import Buffer, Contraction
@@ -45,8 +45,7 @@ def describe_stages(levels: list[list[Stage]]) -> str:
             yield f"for {', '.join(f'i{dim} < {extent}' for dim, extent in enumerate(nest.extents))}"
             names = {term: f"v{position}" for position, term in enumerate(nest.terms)}
             for term, name in names.items():
-                what = term.detail if term.kind in (nodes.APPLY, nodes.CONSTANT) else term.kind
-                source = element(term.buffer, term.access) if term.buffer else str(what)
+                source = element(term.buffer, term.access) if isinstance(term, terms.Read) else str(term.key)
                 yield " ".join([f"  {name}: {term.dtype} =", source, *map(names.__getitem__, term.operands)])
             for store in nest.stores:
                 yield f"  {element(store.buffer, store.access)} {store.reduction}= {names[store.term]}"
@@ -63,7 +62,7 @@ def describe_stages(levels: list[list[Stage]]) -> str:
 
 
 def _routine_label(routine: Routine) -> str:
-    if not isinstance(shape := routine.detail, Contraction):
+    if not isinstance(shape := routine.operation, Contraction):
         return f"{type(shape).__name__.lower()} into {routine.result.size}"
     batches = f"{shape.a_batches.size} of " * (shape.a_batches.size != 1)
     return f"product {batches}{shape.a_rows.size}x{shape.a_depth.size}x{shape.columns}"
@@ -78,7 +77,7 @@ def label_of(stages: Sequence[Stage]) -> str:
     if isinstance(stages[0], Tiled):
         more += f" in {stages[0].tiles} tiles"
     names = [store.reduction for nest in nests_of(part) for store in nest.reductions]
-    names += [term.detail for nest in nests_of(part) for term in nest.terms if term.kind == nodes.APPLY]
+    names += [term.op for nest in nests_of(part) for term in nest.terms if isinstance(term, terms.Apply)]
     names = list(dict.fromkeys(names))
     ops = " ".join(names[:4]) + "..." * (len(names) > 4)
     if isinstance(part, Nest):

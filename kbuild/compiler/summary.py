@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from kbuild.compiler.cpu import schedules
 from kbuild.compiler.dump import label_of
-from kbuild.compiler.ir import nodes
+from kbuild.compiler.ir import terms
 from kbuild.compiler.ir.nodes import Contraction
 from kbuild.compiler.ir.stages import Loops, Routine, Stage, Tiled, body_of, buffers_of, nests_of, writes_of
 from kbuild.compiler.llvm.target import Target
@@ -50,7 +50,7 @@ def _bytes(stage: Stage) -> int:
 
 
 def _flops(part: Loops) -> int:
-    flops = sum(x.size * (len(x.reductions) + sum(t.kind == nodes.APPLY for t in x.terms)) for x in nests_of(part))
+    flops = sum(x.size * (len(x.reductions) + sum(isinstance(t, terms.Apply) for t in x.terms)) for x in nests_of(part))
     if isinstance(part, Routine):
-        flops += part.result.size * (2 * part.detail.a_depth.size if isinstance(part.detail, Contraction) else 1)
+        flops += part.result.size * (2 * part.operation.a_depth.size if isinstance(part.operation, Contraction) else 1)
     return flops

@@ -37,7 +37,10 @@ _KNOWN = (
         "unfused, Softplus is rough, and in float32",
     ),
     (r"(?i)(softmax|MultiheadAttention).*edge inputs.*: nan for", "unfused, a NaN does not reach the rest of its row"),
-    (r"SoftmaxCrossEntropyWithLogits\(True.*edge inputs", "unfused, the rows after one that is all -inf are not written"),
+    (
+        r"SoftmaxCrossEntropyWithLogits\(True.*edge inputs",
+        "unfused, the rows after one that is all -inf are not written",
+    ),
     (r"L2Normalize.*float16.*edge inputs", "unfused, the sum of squares overflows float16"),
     (r"SigmoidCross.*edge inputs.*inf for nan", "unfused, an infinite score gives NaN"),
     (r"gelu.*edge inputs.*e\+30?8 for inf", "unfused, the greatest value overflows on the way"),

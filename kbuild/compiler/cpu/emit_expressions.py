@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from kbuild.compiler.cpu.frame import Frame
-from kbuild.compiler.ir import nodes
+from kbuild.compiler.ir import terms
 from kbuild.compiler.ir.layout import Access
-from kbuild.compiler.ir.nest import Nest, Store, Term, dims_of
+from kbuild.compiler.ir.nest import Nest, Store
 from kbuild.compiler.ir.nodes import Buffer
+from kbuild.compiler.ir.terms import Term, dims_of
 from kbuild.compiler.llvm import conversions, elementwise, vector_memory
 from kbuild.compiler.llvm.builder import Lines, Value
 from kbuild.compiler.llvm.index_math import Index, as_value, plus, times
@@ -115,7 +116,7 @@ class Evaluator:
         """What each store takes at the current point. Stores into the workspace come as soon as they can, to free a
         register. The others come after every load, since they may write into an input."""
         for term in self._nest.terms:  # operands first, so that a long chain is no deep recursion
-            if term.kind != nodes.CONSTANT:
+            if not isinstance(term, terms.Constant):
                 self._value(term)
             for store in self._early.get(term, ()):
                 yield store, self.vector(term)
@@ -124,8 +125,8 @@ class Evaluator:
     def vector(self, term: Term) -> Value:
         """The term in every lane, also if it is the same in all of them."""
         width = self.lanes.width
-        if term.kind == nodes.CONSTANT:
-            return conversions.constant(self.code, term.detail, term.dtype, width)
+        if isinstance(term, terms.Constant):
+            return conversions.constant(self.code, term.value, term.dtype, width)
         value = self._value(term)
         return value if value.lanes == width else self._once((term, width), term.dims, lambda: value.splat(width))
 
@@ -156,31 +157,31 @@ class Evaluator:
 
     def _compute(self, term: Term) -> Value:
         lanes = self.lanes if term.dims >> self.lanes.dim & 1 else _SCALAR
-        if term.kind == nodes.APPLY:
+        if isinstance(term, terms.Apply):
             operands = [self._value(x) if lanes is _SCALAR else self.vector(x) for x in term.operands]
             last = term.operands[-1]
-            known = last.detail if last.kind == nodes.CONSTANT and is_known(last.detail) else None
-            return elementwise.apply(term.detail, operands, last.dtype, term.dtype, known)
-        if term.kind == nodes.CONSTANT:
-            return conversions.constant(self.code, term.detail, term.dtype)
+            known = last.value if isinstance(last, terms.Constant) and is_known(last.value) else None
+            return elementwise.apply(term.op, operands, last.dtype, term.dtype, known)
+        if isinstance(term, terms.Constant):
+            return conversions.constant(self.code, term.value, term.dtype)
         stride = term.access.strides[lanes.dim]
-        if term.kind == nodes.IOTA:
+        if isinstance(term, terms.Iota):
             first = as_value(self.code, plus(self._position(term.access.strides), term.access.offset))
             return vector_memory.ramp(first, stride, conversions.stored_element(term.dtype), lanes.used, lanes.width)
-        assert term.buffer
-        if term.kind == nodes.LOOKUP:
+        assert isinstance(term, terms.Read)
+        if isinstance(term, terms.Lookup):
             found = self._look_up(term, self.address(term.buffer, term.access), stride, lanes)
             return conversions.from_stored(found, term.dtype)
         return self.load(term.buffer, term.access, lanes.width)
 
-    def _look_up(self, term: Term, base: Value, stride: int, lanes: Lanes) -> Value:
+    def _look_up(self, term: terms.Lookup, base: Value, stride: int, lanes: Lanes) -> Value:
         """An index out of range reads index 0 instead, and gives 0."""
         code, element, (indices,) = self.code, conversions.stored_element(term.dtype), term.operands
 
         def checked() -> tuple[Value, Value]:
             index = conversions.cast(self._value(indices), indices.dtype, INT64)
-            inside = index.compare("ult", term.detail.limit)
-            return inside, inside.select(index, 0) * term.detail.stride
+            inside = index.compare("ult", term.limit)
+            return inside, inside.select(index, 0) * term.stride
 
         inside, shift = self._once((term, "index"), indices.dims, checked)
 
@@ -191,7 +192,7 @@ class Evaluator:
             pointers = (code.offset(base, plus(shift.lane(lane), times(n, stride)), element) for lane, n in held)
             return [code.pack([code.load(pointer, element) for pointer in pointers], lanes.width)]
 
-        if surely_at_least(term.detail.limit, 1):
+        if surely_at_least(term.limit, 1):
             return inside.select(load()[0], 0)
-        (found,) = code.when(as_value(code, term.detail.limit) > 0, load, [code.constant(0, element, lanes.width)])
+        (found,) = code.when(as_value(code, term.limit) > 0, load, [code.constant(0, element, lanes.width)])
         return inside.select(found, 0)

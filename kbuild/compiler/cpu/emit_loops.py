@@ -10,6 +10,7 @@ from kbuild.compiler.cpu.frame import Frame, Task
 from kbuild.compiler.cpu.traffic import outgrows_cache
 from kbuild.compiler.ir.layout import Access
 from kbuild.compiler.ir.nest import Nest, Store
+from kbuild.compiler.ir.reductions import identity_of
 from kbuild.compiler.llvm import conversions, elementwise
 from kbuild.compiler.llvm.builder import Value
 from kbuild.compiler.llvm.index_math import (
@@ -275,5 +276,5 @@ class TiledLoops:
         long_sum = (
             store.reduction == "ReduceSum" and dtype == FLOAT32 and not surely_at_least(LONGEST_FLOAT_CHAIN, chain)
         )
-        identity = elementwise.identity_of(store.reduction, dtype)
+        identity = identity_of(store.reduction, dtype)
         return self.code.constant(identity, "double" if long_sum else conversions.held_element(dtype), lanes)

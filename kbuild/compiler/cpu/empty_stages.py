@@ -2,12 +2,13 @@
 
 from kbuild.compiler.cpu import schedules
 from kbuild.compiler.cpu.frame import Task
-from kbuild.compiler.ir import nodes
+from kbuild.compiler.ir import terms
 from kbuild.compiler.ir.layout import Access
-from kbuild.compiler.ir.nest import Nest, Store, Term
+from kbuild.compiler.ir.nest import Nest, Store
 from kbuild.compiler.ir.nodes import Buffer, Contraction
+from kbuild.compiler.ir.reductions import identity_of
 from kbuild.compiler.ir.stages import Routine, Stage, points_of
-from kbuild.compiler.llvm.elementwise import identity_of
+from kbuild.compiler.ir.terms import Term
 from kbuild.compiler.llvm.target import Target
 from kbuild.description.sizes import differs, surely_at_least
 
@@ -20,13 +21,13 @@ def guarded(stage: Stage, tasks: list[Task], target: Target) -> list[Task]:
     results: list[tuple[Buffer, str]] = []
     if isinstance(stage, Nest) and any(not surely_at_least(stage.extents[dim], 1) for dim in stage.reduced):
         results = [(store.buffer, store.reduction) for store in stage.reductions]
-    elif isinstance(stage, Routine) and isinstance(stage.detail, Contraction):
-        results = [] if surely_at_least(stage.detail.a_depth.size, 1) else [(stage.result, "ReduceSum")]
+    elif isinstance(stage, Routine) and isinstance(stage.operation, Contraction):
+        results = [] if surely_at_least(stage.operation.a_depth.size, 1) else [(stage.result, "ReduceSum")]
     tasks = [task.only_if(points) for task in tasks]
     if results:
-        terms = [Term(nodes.CONSTANT, x.dtype, detail=identity_of(reduction, x.dtype)) for x, reduction in results]
-        stores = [Store(term, buffer, Access(0, (1,))) for term, (buffer, _) in zip(terms, results)]
-        fill = Nest([results[0][0].size], terms, stores)
+        fillers: list[Term] = [terms.Constant(x.dtype, identity_of(reduction, x.dtype)) for x, reduction in results]
+        stores = [Store(term, buffer, Access(0, (1,))) for term, (buffer, _) in zip(fillers, results)]
+        fill = Nest([results[0][0].size], fillers, stores)
         _, (task,) = schedules.choose(fill, target, "plain")
         tasks.append(task.serial(cycles=0).only_if(fill.size * differs(differs(points, 0), 1)))
     return tasks

@@ -12,7 +12,7 @@ LAST_CACHE_BYTES = 28 << 20  # past this, a result would be out of the cache bef
 
 def accesses(nest: Nest) -> list[tuple[Buffer, Access]]:
     """Those made at every point, so not the results of reductions."""
-    loads = [(term.buffer, term.access) for term in nest.loads if term.buffer]
+    loads = [(term.buffer, term.access) for term in nest.loads]
     return loads + [(store.buffer, store.access) for store in nest.stores if not store.reduction]
 
 

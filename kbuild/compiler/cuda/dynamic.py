@@ -13,6 +13,7 @@ from typing import Any
 from kbuild.compiler.cuda.kernel import Source, define_entry, symbol_for
 from kbuild.compiler.cuda.target import WARP, UnfitError
 from kbuild.compiler.cuda.threads import Thread
+from kbuild.compiler.ir.reductions import identity_of
 from kbuild.compiler.llvm import conversions, elementwise
 from kbuild.compiler.llvm.builder import Value
 from kbuild.compiler.llvm.index_math import Index, as_value, digits, plus, times
@@ -177,7 +178,7 @@ class _Output:
 
         held = conversions.held_element(dtype)
         running = "double" if op.name == "ReduceSum" and dtype == FLOAT32 else held
-        empty = self._code.constant(elementwise.identity_of(op.name, dtype), running)
+        empty = self._code.constant(identity_of(op.name, dtype), running)
         (total,) = self._loop(self._member, functools.reduce(times, reduced), self._team, take, [empty])
         for bit in range(self._team.bit_length() - 1):
             total = elementwise.combine(op.name, total, self._thread.shuffle(total, 1 << bit), dtype)

@@ -43,7 +43,7 @@ class Plan(NamedTuple):
 def plan_launch(graph: Graph, fast_math: bool) -> Plan:
     """Raises `UnfitError`."""
     stages = [x for level in plan_stages(lower(rewrite(graph, fast_math)), _COSTS).levels for x in level]
-    if any(isinstance(stage, Routine) and isinstance(stage.detail, Contraction) for stage in stages):
+    if any(isinstance(stage, Routine) and isinstance(stage.operation, Contraction) for stage in stages):
         raise UnfitError("matrix products and convolutions are left to the next backend")
     parts = _connected(stages)
     rows = [rows_of(part) for part in parts]

@@ -4,10 +4,11 @@ import functools
 from collections.abc import Mapping, Sequence
 
 from kbuild.compiler.cuda.threads import Thread
-from kbuild.compiler.ir import nodes
+from kbuild.compiler.ir import terms
 from kbuild.compiler.ir.layout import Access
-from kbuild.compiler.ir.nest import Nest, Store, Term
+from kbuild.compiler.ir.nest import Nest, Store
 from kbuild.compiler.ir.nodes import Buffer
+from kbuild.compiler.ir.terms import Term
 from kbuild.compiler.llvm import conversions, elementwise, vector_memory
 from kbuild.compiler.llvm.builder import Value
 from kbuild.compiler.llvm.index_math import Index, plus, times
@@ -20,10 +21,10 @@ _FEW_POINTS = 1 << 14  # too few to fill a GPU, even with one for each thread
 
 def lanes_for(nest: Nest) -> int:
     """How many points along the last dimension a thread takes, so that it moves up to 128 bits at a time."""
-    if nest.size < _FEW_POINTS or any(term.kind == nodes.LOOKUP for term in nest.terms):
+    if nest.size < _FEW_POINTS or any(isinstance(term, terms.Lookup) for term in nest.terms):
         return 1
     accesses = [(x.buffer, x.access) for x in nest.loads] + [(x.buffer, x.access) for x in nest.stores]
-    moved = [buffer for buffer, access in accesses if buffer and access.strides[-1] == 1]
+    moved = [buffer for buffer, access in accesses if access.strides[-1] == 1]
     lanes = min(8, _WIDEST_ACCESS // max((buffer.dtype.size for buffer in moved), default=_WIDEST_ACCESS))
     while lanes > 1 and (nest.extents[-1] % lanes or lanes * nest.weight(len(nest.extents) - 1) > _MOST_WEIGHT):
         lanes //= 2
@@ -56,8 +57,8 @@ class Point:
         return [self._vector(store.term) for store in self._nest.reductions]
 
     def _vector(self, term: Term) -> Value:
-        if term.kind == nodes.CONSTANT:
-            return conversions.constant(self._thread.code, term.detail, term.dtype, self._lanes)
+        if isinstance(term, terms.Constant):
+            return conversions.constant(self._thread.code, term.value, term.dtype, self._lanes)
         return self._values[term].splat(self._lanes)
 
     def position(self, access: Access) -> Index:
@@ -95,23 +96,23 @@ class Point:
 
     def _compute(self, term: Term) -> Value:
         thread, lanes = self._thread, self._lanes if term.dims >> len(self._nest.extents) - 1 & 1 else 1
-        if term.kind == nodes.CONSTANT:
-            return conversions.constant(thread.code, term.detail, term.dtype)
-        if term.kind == nodes.APPLY:
+        if isinstance(term, terms.Constant):
+            return conversions.constant(thread.code, term.value, term.dtype)
+        if isinstance(term, terms.Apply):
             operands, last = (
                 [self._vector(x) if lanes > 1 else self._values[x] for x in term.operands],
                 term.operands[-1],
             )
-            known = last.detail if last.kind == nodes.CONSTANT else None
-            return elementwise.apply(term.detail, operands, last.dtype, term.dtype, known)
+            known = last.value if isinstance(last, terms.Constant) else None
+            return elementwise.apply(term.op, operands, last.dtype, term.dtype, known)
         element = conversions.stored_element(term.dtype)
-        if term.kind == nodes.IOTA:
+        if isinstance(term, terms.Iota):
             first = thread.index(self.position(term.access)).convert("sext", "i64")
             return vector_memory.ramp(first, term.access.strides[-1], element, lanes, lanes)
-        assert term.buffer
-        if term.kind == nodes.MEMORY:
+        assert isinstance(term, terms.Read)
+        if not isinstance(term, terms.Lookup):
             return self.load(term.buffer, term.access, lanes)
         index = conversions.cast(self._values[term.operands[0]], term.operands[0].dtype, INT64)
-        inside, base = index.compare("ult", term.detail.limit), self._address(term.buffer, term.access)
-        found = thread.load(thread.code.offset(base, inside.select(index, 0) * term.detail.stride, element), element)
+        inside, base = index.compare("ult", term.limit), self._address(term.buffer, term.access)
+        found = thread.load(thread.code.offset(base, inside.select(index, 0) * term.stride, element), element)
         return conversions.from_stored(inside.select(found, 0), term.dtype)

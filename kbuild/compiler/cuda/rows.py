@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kbuild.compiler.ir import nodes
+from kbuild.compiler.ir import terms
 from kbuild.compiler.ir.layout import Access
-from kbuild.compiler.ir.nest import Nest, Store, Term
+from kbuild.compiler.ir.nest import Nest, Store
 from kbuild.compiler.ir.nodes import Buffer
 from kbuild.compiler.ir.stages import Stage, reads_of, writes_of
+from kbuild.compiler.ir.terms import Term
 from kbuild.description.dtypes import BOOL
 
 
@@ -61,16 +62,20 @@ def accumulation(rows: Rows, accumulators: frozenset[int]) -> Store | None:
         return None
     (total,), (store,) = rows.nests[0].reductions, rows.nests[1].stores
     is_plain = rows.nests[1].size == rows.number and all(x.access == store.access for x in rows.nests[1].loads)
-    is_plain = is_plain and total.buffer.is_scratch and store.term.kind == nodes.APPLY
-    if not is_plain or store.buffer.argument not in accumulators:
+    is_plain = is_plain and total.buffer.is_scratch
+    if not is_plain or not isinstance(store.term, terms.Apply) or store.buffer.argument not in accumulators:
         return None
-    operands = [term.buffer for term in store.term.operands]
-    if store.term.detail == "Add" and total.reduction == "ReduceSum" and store.term.dtype.kind == "f":
+    operands = list(map(_buffer_of, store.term.operands))
+    if store.term.op == "Add" and total.reduction == "ReduceSum" and store.term.dtype.kind == "f":
         return store if operands == [store.buffer, total.buffer] else None
-    is_flag = store.term.detail == "Select" and total.reduction == "ReduceMax" and total.term.dtype == BOOL
-    uncast = [_without_casts(term).buffer for term in store.term.operands]
+    is_flag = store.term.op == "Select" and total.reduction == "ReduceMax" and total.term.dtype == BOOL
+    uncast = [_buffer_of(_without_casts(term)) for term in store.term.operands]
     return store if is_flag and uncast == [total.buffer, total.buffer, store.buffer] else None
 
 
+def _buffer_of(term: Term) -> Buffer | None:
+    return term.buffer if isinstance(term, terms.Read) else None
+
+
 def _without_casts(term: Term) -> Term:
-    return _without_casts(term.operands[0]) if term.kind == nodes.APPLY and term.detail == "Cast" else term
+    return _without_casts(term.operands[0]) if isinstance(term, terms.Apply) and term.op == "Cast" else term

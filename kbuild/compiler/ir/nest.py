@@ -3,14 +3,14 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kbuild.compiler.ir import nodes
 from kbuild.compiler.ir.layout import Access, Layout, SplitNeededError, dense_strides
 from kbuild.compiler.ir.nodes import Buffer, Node
-from kbuild.compiler.llvm.conversions import computed_size
-from kbuild.compiler.llvm.elementwise import weight_of
-from kbuild.description.dtypes import BOOL, DType
+from kbuild.compiler.ir.terms import Apply, Constant, Iota, Load, Lookup, Read, Term
+from kbuild.compiler.ir.weights import computed_size, weight_of
+from kbuild.description.dtypes import BOOL
 from kbuild.description.sizes import hint, is_known, surely_at_least
 
 
@@ -22,35 +22,6 @@ class Sink(NamedTuple):
     layout: Layout
     reduction: str = ""
     in_place: bool = False
-
-
-class Term:
-    """A node's element at each point of a nest. A node that is in memory is a MEMORY term, which is a load."""
-
-    __slots__ = ("access", "buffer", "detail", "dims", "dtype", "kind", "operands")
-
-    def __init__(
-        self,
-        kind: str,
-        dtype: DType,
-        operands: Sequence["Term"] = (),
-        detail: Any = None,
-        access: Access = Access(0, ()),  # noqa: B008
-        buffer: Buffer | None = None,
-    ) -> None:
-        self.kind = kind
-        self.dtype = dtype
-        self.operands = operands
-        self.detail = detail
-        self.access = access
-        self.buffer = buffer
-        self.dims = dims_of(access.strides)  # a bit for each dimension that it varies along
-        for operand in operands:
-            self.dims |= operand.dims
-
-
-def dims_of(strides: Sequence[int]) -> int:
-    return sum(1 << dim for dim, stride in enumerate(strides) if stride)
 
 
 class Store(NamedTuple):
@@ -69,7 +40,7 @@ class Nest:
         self.stores = stores
         self.in_place = in_place  # then no point may be computed twice
         self.size = math.prod(extents)
-        self.loads = [term for term in terms if term.buffer]
+        self.loads = [term for term in terms if isinstance(term, Read)]
         self.reductions = [store for store in stores if store.reduction]
         into = self.reductions[0].access.strides if self.reductions else [1] * len(extents)
         self.kept = [dim for dim, stride in enumerate(into) if stride]
@@ -77,7 +48,7 @@ class Nest:
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [term.buffer for term in self.terms if term.buffer] + [store.buffer for store in self.stores]
+        return [term.buffer for term in self.loads] + [store.buffer for store in self.stores]
 
     @property
     def may_be_empty(self) -> bool:
@@ -94,19 +65,24 @@ class Nest:
     def weight(self, dim: int) -> int:
         """Roughly, the instructions for one vector along `dim`."""
         varying = (term for term in self.terms if term.dims >> dim & 1)
-        return len(self.stores) + sum(weight_of(t.detail, t.dtype) if t.kind == nodes.APPLY else 1 for t in varying)
+        return len(self.stores) + sum(weight_of(t.op, t.dtype) if isinstance(t, Apply) else 1 for t in varying)
 
     @property
     def element_size(self) -> int:
         """Of the widest type that it computes in. Booleans are as wide as what they meet."""
         return max((computed_size(term.dtype) for term in self.terms if term.dtype != BOOL), default=1)
 
-    def moved(self, extents: Sequence[int], move: Callable[[Buffer | None, Access], tuple[Any, Access]]) -> "Nest":
+    def moved(self, extents: Sequence[int], move: Callable[[Buffer, Access], tuple[Buffer, Access]]) -> "Nest":
         """The same body over other loops. `move` gives each buffer and access their replacements."""
         terms: dict[Term, Term] = {}
         for term in self.terms:
-            buffer, access = move(term.buffer, term.access) if term.access.strides else (None, term.access)
-            terms[term] = Term(term.kind, term.dtype, [terms[x] for x in term.operands], term.detail, access, buffer)
+            operands = [terms[x] for x in term.operands]
+            if isinstance(term, Read):
+                terms[term] = term.moved(*move(term.buffer, term.access), operands)
+            elif isinstance(term, Iota):  # it counts the elements of a buffer that is never made
+                terms[term] = Iota(term.dtype, (), move(Buffer(term.dtype, self.size), term.access)[1])
+            else:
+                terms[term] = Apply(term.dtype, operands, term.op) if isinstance(term, Apply) else term
         stores = [Store(terms[x.term], *move(x.buffer, x.access), x.reduction) for x in self.stores]
         return Nest(extents, list(terms.values()), stores, self.in_place)
 
@@ -164,21 +140,23 @@ class _Builder:
             return term
         buffer = self._buffer_of(node)
         if buffer:
-            term = Term(nodes.MEMORY, node.dtype, access=access, buffer=buffer)
-        elif node.kind == nodes.VIEW:
-            term = self._known[node, access] = self._term(node.operands[0], self._follow(node, node.detail, access))
+            term = Load(buffer, access)
+        elif isinstance(node, nodes.View):
+            term = self._known[node, access] = self._term(node.operands[0], self._follow(node, node.layout, access))
             return term
-        elif node.kind == nodes.LOOKUP:
+        elif isinstance(node, nodes.Lookup):
             indices, table = self._term(node.operands[0], access), self._buffer_of(node.operands[1])
-            base = self._follow(node, node.detail.base, access)
-            term = Term(node.kind, node.dtype, [indices], node.detail, base, table)
-        elif node.kind == nodes.IOTA:
-            term = Term(node.kind, node.dtype, access=access)
-        else:
+            assert table
+            term = Lookup(table, self._follow(node, node.base, access), [indices], node.stride, node.limit)
+        elif isinstance(node, nodes.Apply):
             operands = []
             for operand in node.operands:  # a comprehension would double the depth of the recursion
                 operands.append(self._term(operand, access))
-            term = Term(node.kind, node.dtype, operands, node.detail)
+            term = Apply(node.dtype, operands, node.op)
+        else:
+            term = (
+                Constant(node.dtype, node.value) if isinstance(node, nodes.Constant) else Iota(node.dtype, (), access)
+            )
         self._known[node, access] = term
         self._terms.append(term)
         return term

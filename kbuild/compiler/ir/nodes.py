@@ -1,24 +1,11 @@
 """The compiler's one IR. A node is a flat tensor of a real type; shapes live on only in layouts."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from kbuild.compiler.ir.layout import Layout
 from kbuild.description.dtypes import DType, Number
 from kbuild.description.sizes import hint
-
-# Computed where they are used, unless the planner stores them.
-CONSTANT = "constant"  # detail: the one value of all its elements
-IOTA = "iota"
-APPLY = "apply"  # detail: an elementwise primitive's name
-VIEW = "view"  # detail: its Layout in the operand
-LOOKUP = "lookup"  # operands: indices, table; detail: a Lookup
-# Always in memory.
-MEMORY = "memory"  # an input or a table of constants
-ASSEMBLE = "assemble"  # detail: each operand's Layout in the result
-REDUCE = "reduce"  # detail: a Reduction
-ROUTINE = "routine"  # has loops of its own over operands in memory; detail: a Contraction, Scan or Scatter
-
-IN_MEMORY = frozenset({MEMORY, ASSEMBLE, REDUCE, ROUTINE})
 
 
 class Buffer:
@@ -49,31 +36,6 @@ class Buffer:
     @property
     def is_scratch(self) -> bool:
         return self.argument is None and self.values is None
-
-
-class Node:
-    __slots__ = ("buffer", "detail", "dtype", "kind", "operands", "size")
-
-    def __init__(
-        self, kind: str, dtype: DType, size: int, operands: tuple["Node", ...] = (), detail: Any = None
-    ) -> None:
-        self.kind = kind
-        self.dtype = dtype
-        self.size = size
-        self.operands = operands
-        self.detail = detail
-        self.buffer: Buffer | None = None  # of a MEMORY node
-
-
-class Lookup(NamedTuple):
-    base: Layout  # in the table, for index 0
-    stride: int
-    limit: int
-
-
-class Reduction(NamedTuple):
-    name: str
-    layout: Layout  # of the operand's elements in the result; reduced axes have stride 0
 
 
 class Scan(NamedTuple):
@@ -112,6 +74,77 @@ class Contraction(NamedTuple):
         left = (self.a_batches.likely, self.a_rows.likely, self.a_depth.likely)
         right = (self.b_batches.likely, hint(self.b_depth), hint(self.b_columns))
         return Contraction(*left, *right, hint(self.columns), self.b_panel)
+
+
+Operation = Contraction | Scan | Scatter
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """It is computed where it is used, unless the planner stores it."""
+
+    dtype: DType
+    size: int
+    operands: tuple["Node", ...]
+
+
+@dataclass(eq=False, slots=True)
+class Constant(Node):
+    value: Number  # of all its elements
+
+
+@dataclass(eq=False, slots=True)
+class Iota(Node):
+    """0, 1, 2 and so on."""
+
+
+@dataclass(eq=False, slots=True)
+class Apply(Node):
+    op: str  # an elementwise primitive
+
+
+@dataclass(eq=False, slots=True)
+class View(Node):
+    layout: Layout  # in its operand
+
+
+@dataclass(eq=False, slots=True)
+class Lookup(Node):
+    """Its operands are the indices and the table."""
+
+    base: Layout  # in the table, for index 0
+    stride: int
+    limit: int
+
+
+@dataclass(eq=False, slots=True)
+class Stored(Node):
+    """A node that is always in memory."""
+
+
+@dataclass(eq=False, slots=True)
+class Memory(Stored):
+    """An input, or a table of constants."""
+
+    buffer: Buffer
+
+
+@dataclass(eq=False, slots=True)
+class Assemble(Stored):
+    layouts: tuple[Layout, ...]  # of each operand in the result
+
+
+@dataclass(eq=False, slots=True)
+class Reduce(Stored):
+    op: str
+    layout: Layout  # of the operand's elements in the result; reduced axes have stride 0
+
+
+@dataclass(eq=False, slots=True)
+class Call(Stored):
+    """It has loops of its own, over operands in memory."""
+
+    operation: Operation
 
 
 class Result(NamedTuple):

@@ -4,17 +4,17 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kbuild.compiler.ir import nodes
 from kbuild.compiler.ir.layout import Access
 from kbuild.compiler.ir.nest import Nest
-from kbuild.compiler.ir.nodes import Buffer, Contraction, Scan, Scatter
+from kbuild.compiler.ir.nodes import Buffer, Contraction, Operation
+from kbuild.compiler.ir.terms import Load, Read
 
 
 @dataclass(frozen=True, eq=False)
 class Routine:
     """A product, scan or scatter, which has loops of its own."""
 
-    detail: Contraction | Scan | Scatter
+    operation: Operation
     operands: list[Buffer]
     result: Buffer
     epilogue: Nest | None = None  # takes each element of `result`, which then never exists in memory
@@ -75,8 +75,8 @@ def reads_of(stage: Stage) -> Iterator[tuple[Buffer, Access | None]]:
         if isinstance(part, Routine):
             yield from ((buffer, None) for buffer in part.operands)
         for term in (term for nest in nests_of(part) for term in nest.loads):
-            if term.buffer and term.buffer is not product:
-                yield term.buffer, term.access if term.kind == nodes.MEMORY else None
+            if term.buffer is not product:
+                yield term.buffer, term.access if isinstance(term, Load) else None
 
 
 def writes_of(stage: Stage) -> list[Buffer]:
@@ -94,7 +94,7 @@ def points_of(stage: Stage) -> int:
         return sum(map(points_of, stage.body))
     if isinstance(stage, Nest):
         return stage.size
-    return stage.result.size * (stage.detail.a_depth.size if isinstance(stage.detail, Contraction) else 1)
+    return stage.result.size * (stage.operation.a_depth.size if isinstance(stage.operation, Contraction) else 1)
 
 
 def writes_in_place(stage: Stage) -> bool:
@@ -107,20 +107,20 @@ def signature(stage: Stage) -> Hashable:
     tiles, local = ((stage.tiles, stage.overlap), stage.local) if isinstance(stage, Tiled) else (0, frozenset())
     early = {buffer for buffer in writes_of(stage) if buffer.is_scratch}  # other stores must wait for every load
 
-    def of_buffer(x: Buffer | None) -> Hashable:
-        return x and (numbers.setdefault(x, len(numbers)), x.dtype.name, x.size, x in early, x in local)
+    def of_buffer(x: Buffer) -> Hashable:
+        return (numbers.setdefault(x, len(numbers)), x.dtype.name, x.size, x in early, x in local)
 
     def of_nest(nest: Nest) -> Hashable:
         place = {term: position for position, term in enumerate(nest.terms)}
         terms = tuple(
-            (t.kind, t.dtype.name, repr(t.detail), t.access, of_buffer(t.buffer), *map(place.get, t.operands))
+            (t.key, t.dtype.name, t.access, isinstance(t, Read) and of_buffer(t.buffer), *map(place.get, t.operands))
             for t in nest.terms
         )
         stores = tuple((place[x.term], of_buffer(x.buffer), x.access, x.reduction) for x in nest.stores)
         return tuple(nest.extents), nest.in_place, terms, stores
 
     def of_part(x: Loops) -> Hashable:
-        own = (x.detail, x.right_repeats, *map(of_buffer, (*x.operands, x.result))) if isinstance(x, Routine) else ()
+        own = (x.operation, x.right_repeats, *map(of_buffer, (*x.operands, x.result))) if isinstance(x, Routine) else ()
         return own, tuple(map(of_nest, nests_of(x)))
 
     return tiles, tuple(map(of_part, body_of(stage)))

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from kbuild.compiler.ir import nodes
 from kbuild.compiler.ir.layout import Access, Layout, dense_strides, outer_extents
-from kbuild.compiler.ir.nest import Nest, Store, Term
+from kbuild.compiler.ir.nest import Nest, Store
 from kbuild.compiler.ir.nodes import Buffer, Contraction
 from kbuild.compiler.ir.stages import Loops, Overlap, Routine, nests_of
+from kbuild.compiler.ir.terms import Iota, Load, Term
 from kbuild.description.sizes import common_divisor, divides, larger, smaller, surely_at_least
 
 # From a buffer and where each tile starts in it, a buffer that stands for the current tile's view of it.
@@ -18,7 +18,7 @@ def outer_loops(nest: Nest) -> Sequence[int]:
     """The extents that tiles may cut: all kept or all reduced, and with no `Iota` along them."""
     counted = 0
     for term in nest.terms:
-        counted |= term.dims * (term.kind == nodes.IOTA)
+        counted |= term.dims * isinstance(term, Iota)
     unlike = (d for d in range(len(nest.extents)) if counted >> d & 1 or (d in nest.kept) != (0 in nest.kept))
     return nest.extents[: next(unlike, None)]
 
@@ -28,7 +28,7 @@ def can_cut(stage: Loops, tiles: int) -> bool:
         return False
     if isinstance(stage, Nest):
         return not stage.in_place
-    if not isinstance(shape := stage.detail, Contraction):
+    if not isinstance(shape := stage.operation, Contraction):
         return False
     operands = (_left_rows(shape), _right_rows(shape))
     return all(outer_extents([extent for extent, _ in axes], tiles) is not None for axes in operands)
@@ -45,7 +45,7 @@ def _right_rows(shape: Contraction) -> Axes:
 def grains(stage: Loops) -> Iterator[tuple[Buffer, int]]:
     """For each access: with any number of tiles that divides this, tile `n` stays in the `n`th part of the buffer."""
     product = None
-    if isinstance(stage, Routine) and isinstance(shape := stage.detail, Contraction):
+    if isinstance(stage, Routine) and isinstance(shape := stage.operation, Contraction):
         (left, right), product = stage.operands, stage.result
         yield left, _grain(left, _left_rows(shape), shape.a_depth.axes, shape.a_batches.offset)
         matrix = [(shape.a_depth.size, shape.b_depth), (shape.columns, shape.b_columns)]
@@ -54,10 +54,9 @@ def grains(stage: Loops) -> Iterator[tuple[Buffer, int]]:
         if not stage.epilogue:
             yield product, product.size // shape.columns
     for nest in nests_of(stage):
-        accesses = [(x.buffer, x.access, x.kind) for x in nest.loads if x.buffer is not product]
-        for buffer, access, kind in accesses + [(x.buffer, x.access, nodes.MEMORY) for x in nest.stores]:
-            assert buffer
-            axes = list(zip(nest.extents, access.strides)) if kind == nodes.MEMORY else []
+        accesses = [(x.buffer, x.access, isinstance(x, Load)) for x in nest.loads if x.buffer is not product]
+        for buffer, access, is_affine in accesses + [(x.buffer, x.access, True) for x in nest.stores]:
+            axes = list(zip(nest.extents, access.strides)) if is_affine else []
             yield buffer, _grain(buffer, axes, (), access.offset)
 
 
@@ -77,7 +76,7 @@ def one_tile(stage: Loops, tiles: int, window: Window) -> Loops:
     """The stage's loops for any one tile."""
     if isinstance(stage, Nest):
         return _tile_of_nest(stage, tiles, window)
-    shape = stage.detail
+    shape = stage.operation
     assert isinstance(shape, Contraction)
     batches = common_divisor(tiles, shape.a_batches.size)
     (a_starts, a_batches), (b_starts, b_batches) = shape.a_batches.cut(batches), shape.b_batches.cut(batches)
@@ -105,7 +104,7 @@ def can_overlap(stage: Loops, overlap: Overlap) -> bool:
             return False
     if isinstance(stage, Nest):
         return 0 not in stage.reduced
-    shape = stage.detail
+    shape = stage.operation
     if not isinstance(shape, Contraction) or shape.a_batches.size != overlap.batches:
         return False
     return [extent for extent, _ in shape.a_rows.axes] == [overlap.rows]
@@ -119,15 +118,15 @@ def one_overlapping_tile(stage: Loops, overlap: Overlap, window: Window) -> Loop
         nest, outer = _with_tile_loops(whole, overlap.batches) if overlap.batches != 1 else (whole, 0)
         each = nest.extents[outer] // overlap.rows  # this loop may go on into the row
 
-        def move(buffer: Buffer | None, access: Access) -> tuple[Buffer | None, Access]:
+        def move(buffer: Buffer, access: Access) -> tuple[Buffer, Access]:
             first = starts(list(zip(nest.extents[:outer], access.strides)), each * access.strides[outer])
-            return buffer and window(buffer, first), Access(access.offset, access.strides[outer:])
+            return window(buffer, first), Access(access.offset, access.strides[outer:])
 
         return nest.moved([overlap.height * each, *nest.extents[outer + 1 :]], move)
 
     if isinstance(stage, Nest):
         return of_nest(stage)
-    shape, (left, right) = stage.detail, stage.operands
+    shape, (left, right) = stage.operation, stage.operands
     assert isinstance(shape, Contraction)
     rows = Layout(((overlap.height, shape.a_rows.last_stride),), shape.a_rows.offset)
     a_batches, b_batches = (Layout((), x.offset) for x in (shape.a_batches, shape.b_batches))
@@ -153,7 +152,7 @@ def _with_tile_loops(nest: Nest, tiles: int) -> tuple[Nest, int]:
     if rest == 1 and len(taken) < len(nest.extents):
         return nest, len(taken)
 
-    def split(buffer: Buffer | None, access: Access) -> tuple[Buffer | None, Access]:
+    def split(buffer: Buffer, access: Access) -> tuple[Buffer, Access]:
         strides = access.strides
         return buffer, Access(access.offset, (*strides[:dim], strides[dim] * rest, *strides[dim:]))
 
@@ -163,9 +162,9 @@ def _with_tile_loops(nest: Nest, tiles: int) -> tuple[Nest, int]:
 def _tile_of_nest(whole: Nest, tiles: int, window: Window) -> Nest:
     nest, outer = _with_tile_loops(whole, tiles)
 
-    def move(buffer: Buffer | None, access: Access) -> tuple[Buffer | None, Access]:
+    def move(buffer: Buffer, access: Access) -> tuple[Buffer, Access]:
         starts = Layout.of(nest.extents[:outer], access.strides)
-        return buffer and window(buffer, starts), Access(access.offset, access.strides[outer:])
+        return window(buffer, starts), Access(access.offset, access.strides[outer:])
 
     return nest.moved(nest.extents[outer:], move)
 
@@ -188,5 +187,5 @@ def combining_nest(partials: Sequence[Buffer], results: Sequence[Store]) -> Nest
     size = results[0].buffer.size
     parts = partials[0].size // size
     extents, along, into = ([parts, size], (size, 1), (0, 1)) if size != 1 else ([parts], (1,), (0,))
-    terms = [Term(nodes.MEMORY, buffer.dtype, access=Access(0, along), buffer=buffer) for buffer in partials]
+    terms: list[Term] = [Load(buffer, Access(0, along)) for buffer in partials]
     return Nest(extents, terms, [Store(x, to.buffer, Access(0, into), to.reduction) for x, to in zip(terms, results)])

@@ -6,6 +6,7 @@ A boolean is a byte in memory and one bit in a register. A 16-bit float is its b
 import struct
 from collections.abc import Iterable
 
+from kbuild.compiler.ir.weights import is_short_float
 from kbuild.compiler.llvm.builder import Code, Value
 from kbuild.description.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, UINT32, UINT64, DType, Number
 
@@ -18,14 +19,6 @@ def stored_element(dtype: DType) -> str:
 
 def held_element(dtype: DType) -> str:
     return "i1" if dtype == BOOL else stored_element(dtype)
-
-
-def is_short_float(dtype: DType) -> bool:
-    return dtype.size == 2 and dtype.kind == "f"
-
-
-def computed_size(dtype: DType) -> int:
-    return 4 if is_short_float(dtype) else dtype.size
 
 
 def held_number(value: Number, dtype: DType) -> Number:

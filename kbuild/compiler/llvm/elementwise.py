@@ -4,29 +4,17 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
+from kbuild.compiler.ir.reductions import COMBINERS, WITHOUT_NAN, identity_of
 from kbuild.compiler.llvm import conversions, vector_memory
 from kbuild.compiler.llvm.builder import Value, bits_of
 from kbuild.compiler.llvm.index_math import Index
 from kbuild.compiler.llvm.math import FAST_FUNCTIONS, FUNCTIONS, constant_power
 from kbuild.description.dtypes import BOOL, DType, Number
-from kbuild.description.graph import COMPARISONS, TRANSCENDENTAL
+from kbuild.description.graph import COMPARISONS
 
-_COMBINERS = {"ReduceSum": "Add", "CumSum": "Add", "ReduceProd": "Mul", "CumProd": "Mul"}
 _CONTRACTIBLE = {"Add": "fadd", "Sub": "fsub", "Mul": "fmul"}
-WITHOUT_NAN = {"ReduceMax": "Maximum", "ReduceMin": "Minimum"}  # the same reductions of floats, in one instruction
 _FLOAT_PREDICATES = {"Equal": "oeq", "NotEqual": "une", "Less": "olt", "LessEqual": "ole", "Greater": "ogt"}
 _FLOAT_PREDICATES["GreaterEqual"] = "oge"
-
-
-def weight_of(name: str, dtype: DType) -> int:
-    """Roughly, the instructions that one vector takes."""
-    if name in ("Pow", "Sin", "Cos", "Tan"):
-        return 90
-    if name in ("Mod", "FloorMod") or (name in ("Div", "FloorDiv") and dtype.kind != "f"):
-        return 40
-    if name in TRANSCENDENTAL:
-        return 25
-    return (6 if name in ("Div", "Sqrt", "FloorDiv") else 1) + 2 * conversions.is_short_float(dtype)
 
 
 def apply(name: str, operands: Sequence[Value], source: DType, result: DType, known: Number | None = None) -> Value:
@@ -49,20 +37,10 @@ def apply(name: str, operands: Sequence[Value], source: DType, result: DType, kn
     return conversions.narrow((_ON_FLOATS.get(name) or FUNCTIONS[name])(*floats), result)
 
 
-def identity_of(reduction: str, dtype: DType) -> Number:
-    if reduction in _COMBINERS:
-        return int(_COMBINERS[reduction] == "Mul")
-    if dtype == BOOL:
-        return reduction == "ReduceMin"
-    if dtype.kind == "f":
-        return math.inf if reduction in ("ReduceMin", "Minimum") else -math.inf
-    return dtype.greatest if reduction == "ReduceMin" else dtype.least
-
-
 def combine(reduction: str, total: Value, x: Value, dtype: DType) -> Value:
     """One step of a reduction or a scan."""
-    if reduction in _COMBINERS:
-        return total + x if _COMBINERS[reduction] == "Add" else total * x
+    if reduction in COMBINERS:
+        return total + x if COMBINERS[reduction] == "Add" else total * x
     if reduction in WITHOUT_NAN.values():
         return _ON_FLOATS[reduction](x, total)
     greatest = reduction == "ReduceMax"

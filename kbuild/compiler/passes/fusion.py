@@ -17,6 +17,10 @@ from kbuild.description.sizes import divides
 _NEIGHBOURS = 4  # of the earlier readers of a tensor, only the latest are tried
 
 
+def _memory_of(node: Node) -> Buffer | None:
+    return node.buffer if isinstance(node, nodes.Memory) else None
+
+
 class Fusion:
     """One attempt. If it finds `culprits`, whose addresses fit no loops, the next attempt must have them `isolated`.
 
@@ -34,15 +38,15 @@ class Fusion:
 
         copies: list[Sink] = []
         for node, buffer, layout, in_place in dataflow.results:
-            is_read_back = node.kind in nodes.IN_MEMORY or not costs.recomputes
-            if in_place or node in self._buffers or node.buffer or buffer.size != node.size or not is_read_back:
+            is_read_back = isinstance(node, nodes.Stored) or not costs.recomputes
+            if in_place or node in self._buffers or _memory_of(node) or buffer.size != node.size or not is_read_back:
                 copies.append(Sink(node, buffer, layout, "", in_place))
             else:
                 self._buffers[node] = buffer
         self._stored = materialise(dataflow, [*self._buffers, *isolated], costs)
         for node in dataflow.nodes:
             if node in self._stored:
-                self._buffers.setdefault(node, node.buffer or Buffer(node.dtype, node.size))
+                self._buffers.setdefault(node, _memory_of(node) or Buffer(node.dtype, node.size))
                 self._produce(node)
         late = [self._deferred(sink) for sink in copies if sink.buffer in deferred]
         for sink in sorted((x for x in copies if x.buffer not in deferred), key=lambda x: x.in_place):
@@ -50,7 +54,7 @@ class Fusion:
         groups = sorted((group for group in self._groups if not group.merged_into), key=lambda group: group.level)
         self._stage_of = {group: stage for group in groups if (stage := self._build(group))}
         self.stages = list(self._stage_of.values())  # each after those that it reads
-        self.last_copies = [build_nest([sink], lambda node: node.buffer) for sink in late]
+        self.last_copies = [build_nest([sink], _memory_of) for sink in late]
 
     def refusals(self) -> Iterator[tuple[Loops, Loops, str]]:
         """Each producer and consumer that do not share a nest, and why."""
@@ -61,24 +65,23 @@ class Fusion:
                 yield self._stage_of[producer], stage, reason
 
     def _deferred(self, sink: Sink) -> Sink:
-        waiting = Node(nodes.MEMORY, sink.node.dtype, sink.node.size)
-        waiting.buffer = Buffer(waiting.dtype, waiting.size)
+        waiting = nodes.Memory(sink.node.dtype, sink.node.size, (), Buffer(sink.node.dtype, sink.node.size))
         self._add(Sink(sink.node, waiting.buffer, Layout.dense(waiting.size)))
         return sink._replace(node=waiting)
 
     def _produce(self, node: Node) -> None:
         buffer = self._buffers[node]
-        if node.kind == nodes.ROUTINE:
+        if isinstance(node, nodes.Call):
             group = Group((maker for x in node.operands for maker in self._makers[x]), node.size)
             group.routine, group.computed = node, {node}
             group.loads = {(x, (Layout(()),)): None for x in node.operands}  # in an order of its own
             self._register(group, node)
-        elif node.kind == nodes.REDUCE:
-            self._add(Sink(node.operands[0], buffer, node.detail.layout, node.detail.name), node)
-        elif node.kind == nodes.ASSEMBLE:
-            for piece, layout in zip(node.operands, node.detail):
+        elif isinstance(node, nodes.Reduce):
+            self._add(Sink(node.operands[0], buffer, node.layout, node.op), node)
+        elif isinstance(node, nodes.Assemble):
+            for piece, layout in zip(node.operands, node.layouts):
                 self._add(Sink(piece, buffer, layout), node)
-        elif node.kind != nodes.MEMORY:
+        elif not isinstance(node, nodes.Memory):
             self._add(Sink(node, buffer, Layout.dense(node.size)), node)
 
     def _add(self, sink: Sink, made: Node | None = None) -> None:
@@ -117,14 +120,17 @@ class Fusion:
             return self._nest(group, sinks, {})
         operands, result = [self._buffers[x] for x in product.operands], self._buffers[product]
         if not sinks:
-            return Routine(product.detail, operands, result)
+            return Routine(product.operation, operands, result)
         if result not in internal:
             sinks.append(Sink(product, result, Layout.dense(product.size)))
         in_registers = Buffer(product.dtype, product.size)
         epilogue = self._nest(group, sinks, {product: in_registers})
-        if epilogue and not divides(product.detail.columns, epilogue.extents[-1]):  # a view of a view has cut the rows
+        assert isinstance(product.operation, nodes.Contraction)
+        if epilogue and not divides(
+            product.operation.columns, epilogue.extents[-1]
+        ):  # a view of a view has cut the rows
             self.culprits.append(product)
-        return Routine(product.detail, operands, in_registers, epilogue)
+        return Routine(product.operation, operands, in_registers, epilogue)
 
     def _nest(self, group: Group, sinks: list[Sink], own: dict[Node, Buffer]) -> Nest | None:
         try:

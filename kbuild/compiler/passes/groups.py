@@ -35,13 +35,13 @@ class Reads:
                 continue
             self.weight += own_weight(node)
             operands = [(x, views) for x in node.operands]
-            if node.kind == nodes.VIEW:
-                operands = [(node.operands[0], (*views, node.detail))]
+            if isinstance(node, nodes.View):
+                operands = [(node.operands[0], (*views, node.layout))]
                 self.is_turned |= is_turned(node)
-                self.cuts |= set() if views else cuts_of(node.detail)
-            elif node.kind == nodes.LOOKUP:
-                operands[1] = node.operands[1], (*views, node.detail.base)
-                self.cuts |= set() if views else cuts_of(node.detail.base)
+                self.cuts |= set() if views else cuts_of(node.layout)
+            elif isinstance(node, nodes.Lookup):
+                operands[1] = node.operands[1], (*views, node.base)
+                self.cuts |= set() if views else cuts_of(node.base)
             waiting += [operand for operand in operands if operand not in seen]
             seen.update(operands)
 
@@ -57,7 +57,7 @@ class Group(Vertex):
         super().__init__(producers)
         self.size = size
         self.sinks: list[Sink] = []
-        self.routine: Node | None = None
+        self.routine: nodes.Call | None = None
         self.computed: set[Node] = set()  # made one element at each point, so a neighbour can take it from a register
         self.finished_late: set[Node] = set()  # reductions and concatenations, whole only when all their loops end
         self.loads: dict[Load, None] = {}
@@ -104,13 +104,13 @@ def _obstacle(a: Group, b: Group) -> str:
         return "they reduce along different axes"
     if not (routine := a.routine or b.routine):
         return ""
-    if (a.routine and b.routine) or not isinstance(routine.detail, Contraction):
+    if (a.routine and b.routine) or not isinstance(routine.operation, Contraction):
         return "a product, scan or scatter has loops of its own"
     if a.reduction or b.reduction or a.in_place or b.in_place:
         return "a product's epilogue can neither reduce nor write into an input"
-    if not surely_at_least(routine.detail.a_depth.size, 1):
+    if not surely_at_least(routine.operation.a_depth.size, 1):
         return "the product may have no terms"
-    fits = not cuts or divides(routine.detail.columns, cuts[0])
+    fits = not cuts or divides(routine.operation.columns, cuts[0])
     return "" if fits else "the product's rows do not fit the other's loops"
 
 
@@ -134,7 +134,7 @@ def _saving(a: Group, b: Group, costs: CostModel) -> float:
     if (a.in_place and b.in_place) or (costs.recomputes and (a.in_place or b.in_place)):
         return _COPY_AVOIDED
     passed = [x for one, other in ((a, b), (b, a)) for x, _ in one.loads if x in other.computed]
-    saved = sum((3 if node.kind == nodes.ROUTINE else 2) * hint(node.size) * node.dtype.size for node in passed)
+    saved = sum((3 if isinstance(node, nodes.Call) else 2) * hint(node.size) * node.dtype.size for node in passed)
     if a.routine or b.routine:  # an epilogue's loads are slower than a plain loop's
         return saved
     shared = [node for node, views in b.loads if (node, views) in a.loads]

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from kbuild.compiler.ir import nodes
 from kbuild.compiler.ir.layout import Access, Layout, SplitNeededError, dense_strides
 from kbuild.compiler.ir.nodes import Buffer, Contraction, Dataflow, Node, Result
-from kbuild.compiler.llvm.conversions import is_short_float
-from kbuild.compiler.llvm.elementwise import WITHOUT_NAN, identity_of
+from kbuild.compiler.ir.reductions import WITHOUT_NAN, identity_of
+from kbuild.compiler.ir.weights import is_short_float
 from kbuild.description.dtypes import FLOAT32, PART_OF, DType, Number
 from kbuild.description.graph import ELEMENTWISE, REDUCTIONS, Graph, Op, Shape, Tensor
 from kbuild.description.sizes import differs, hint, spelled_out
@@ -40,7 +40,6 @@ def _broadcast_strides(source: Shape, shape: Shape) -> list[int]:
 
 class _Lowering:
     def __init__(self) -> None:
-        self._nodes: list[Node] = []
         self._known: dict[tuple[Any, ...], Node] = {}
         self._parts: dict[int, Sequence[Node]] = {}
 
@@ -64,26 +63,22 @@ class _Lowering:
             if node.size
         ]
         needed = {result.node for result in results}
-        for node in reversed(self._nodes):
+        for node in reversed(self._known.values()):
             if node in needed:
                 needed.update(node.operands)
-        return Dataflow([node for node in self._nodes if node in needed], results)
+        return Dataflow([node for node in self._known.values() if node in needed], results)
 
-    def _node(self, kind: str, dtype: DType, size: int, operands: tuple[Node, ...] = (), detail: Any = None) -> Node:
-        key = (kind, dtype.name, size, operands, repr(detail) if kind == nodes.CONSTANT else detail)  # -0.0 == 0.0
-        node = self._known.get(key)
-        if node is None:
-            node = self._known[key] = Node(kind, dtype, size, operands, detail)
-            self._nodes.append(node)
-        return node
+    def _kept(self, node: Node) -> Node:
+        """The first node that was made like this one."""
+        key = (type(node), *(getattr(node, field) for field in node.__match_args__))
+        is_constant = isinstance(node, nodes.Constant)
+        return self._known.setdefault((*key, repr(key[-1])) if is_constant else key, node)  # since -0.0 == 0.0
 
     def _memory(self, buffer: Buffer) -> Node:
-        node = self._node(nodes.MEMORY, buffer.dtype, buffer.size, (), buffer)
-        node.buffer = buffer
-        return node
+        return self._kept(nodes.Memory(buffer.dtype, buffer.size, (), buffer))
 
     def _constant(self, value: Number, dtype: DType, size: int) -> Node:
-        return self._node(nodes.CONSTANT, dtype, size, (), value)
+        return self._kept(nodes.Constant(dtype, size, (), value))
 
     def _parts_of(self, tensor: Tensor) -> Sequence[Node]:
         if tensor.value is None:
@@ -97,11 +92,13 @@ class _Lowering:
 
     def _view(self, source: Node, layout: Layout) -> Node:
         size = layout.size
-        if source.kind == nodes.CONSTANT or not size:
-            return self._constant(source.detail if size else 0, source.dtype, size)
+        if not size:
+            return self._constant(0, source.dtype, size)
+        if isinstance(source, nodes.Constant):
+            return self._constant(source.value, source.dtype, size)
         if size == source.size and layout == Layout.dense(size):
             return source
-        return self._node(nodes.VIEW, source.dtype, size, (source,), layout)
+        return self._kept(nodes.View(source.dtype, size, (source,), layout))
 
     def _broadcast(self, node: Node, source: Shape, shape: Shape) -> Node:
         return node if source == shape else self._view(node, Layout.of(shape, _broadcast_strides(source, shape)))
@@ -115,9 +112,9 @@ class _Lowering:
             return [self._broadcast(self._parts_of(op.inputs[0])[name == "CImag"], op.inputs[0].shape, output.shape)]
         if name in ELEMENTWISE:
             operands = tuple(self._broadcast(self._real(x), x.shape, output.shape) for x in op.inputs)
-            return operands if name == "Complex" else [self._node(nodes.APPLY, dtype, size, operands, name)]
+            return operands if name == "Complex" else [self._kept(nodes.Apply(dtype, size, operands, name))]
         if name == "Iota":
-            return [self._node(nodes.IOTA, dtype, size)]
+            return [self._kept(nodes.Iota(dtype, size, ()))]
         if name in REDUCTIONS:
             return [self._reduce(name, self._real(op.inputs[0]), op.inputs[0].shape, output.shape)]
         if name in ("MatMul", "ScatterAdd", "CumSum", "CumProd"):
@@ -144,7 +141,7 @@ class _Lowering:
             return self._view(x, Layout.of(shape, (strides[0], *sliding, *tapping, 1)))
         pieces = self._concatenated(op, operands) if op.name == "Concat" else self._padded(op, *operands)
         parts, layouts = zip(*(piece for piece in pieces if piece[0].size))
-        return parts[0] if len(parts) == 1 else self._node(nodes.ASSEMBLE, x.dtype, op.output.size, parts, layouts)
+        return parts[0] if len(parts) == 1 else self._kept(nodes.Assemble(x.dtype, op.output.size, parts, layouts))
 
     def _concatenated(self, op: Op, operands: Sequence[Node]) -> list[tuple[Node, Layout]]:
         axis, strides = op.attrs["axis"], dense_strides(op.output.shape)
@@ -174,8 +171,8 @@ class _Lowering:
         before, after = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
         shape = (before, indices.size, after)
         spread = self._broadcast(self._real(indices), (indices.size, 1), shape)
-        lookup = nodes.Lookup(Layout.of(shape, (x.shape[axis] * after, 0, 1)), after, x.shape[axis])
-        return self._node(nodes.LOOKUP, table.dtype, op.output.size, (spread, table), lookup)
+        base = Layout.of(shape, (x.shape[axis] * after, 0, 1))
+        return self._kept(nodes.Lookup(table.dtype, op.output.size, (spread, table), base, after, x.shape[axis]))
 
     def _reduce(self, name: str, x: Node, source: Shape, shape: Shape) -> Node:
         size = math.prod(shape)
@@ -186,27 +183,27 @@ class _Lowering:
         layout = Layout.of(source, _broadcast_strides(shape, source))
         if x.dtype.kind == "f" and name in WITHOUT_NAN and _is_never_nan(x):
             name = WITHOUT_NAN[name]
-        return self._node(nodes.REDUCE, x.dtype, size, (x,), nodes.Reduction(name, layout))
+        return self._kept(nodes.Reduce(x.dtype, size, (x,), name, layout))
 
     def _routine(self, op: Op) -> Node:
         operands = tuple(map(self._real, op.inputs))
         shape, dtype, size = op.output.shape, op.output.dtype, op.output.size
-        detail: Any
+        operation: nodes.Operation
         if op.name == "ScatterAdd":
             if not operands[1].size:
                 return operands[0]
-            detail = nodes.Scatter(shape[0], shape[1], operands[1].size)
+            operation = nodes.Scatter(shape[0], shape[1], operands[1].size)
         elif op.name in ("CumSum", "CumProd"):
             axis = op.attrs["axis"]
             around = (math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
-            detail = nodes.Scan(op.name, around, op.attrs["exclusive"], op.attrs["reverse"])
+            operation = nodes.Scan(op.name, around, op.attrs["exclusive"], op.attrs["reverse"])
         elif not operands[0].size:
             return self._constant(0, dtype, size)
         elif 1 in shape[-2:] and not _panel_of(_operand(operands[1], op.inputs[1].shape, shape[:-2], _is_in_panels)):
             return self._matrix_by_vector(op, *operands)
         else:
-            operands, detail = _contraction(op, *operands)
-        return self._node(nodes.ROUTINE, dtype, size, operands, detail)
+            operands, operation = _contraction(op, *operands)
+        return self._kept(nodes.Call(dtype, size, operands, operation))
 
     def _matrix_by_vector(self, op: Op, a: Node, b: Node) -> Node:
         left, right = (tensor.shape for tensor in op.inputs)
@@ -222,15 +219,15 @@ class _Lowering:
             swapped = Layout.of((math.prod(batches) * rows, columns, depth), (depth * columns, 1, columns))
             lefts, rights = self._view(lefts, swapped), self._view(rights, swapped)
             space, shape = (*batches, rows, columns, depth), (*batches, rows, columns, 1)
-        products = self._node(nodes.APPLY, a.dtype, lefts.size, (lefts, rights), "Mul")
+        products = self._kept(nodes.Apply(a.dtype, lefts.size, (lefts, rights), "Mul"))
         return self._reduce("ReduceSum", products, space, shape)
 
 
 def _is_never_nan(node: Node) -> bool:
     """`Maximum` and `Minimum` give their second operand if the first is NaN."""
-    if node.kind != nodes.APPLY or node.detail not in ("Maximum", "Minimum"):
+    if not isinstance(node, nodes.Apply) or node.op not in ("Maximum", "Minimum"):
         return False
-    return node.operands[1].kind == nodes.CONSTANT and not math.isnan(node.operands[1].detail)
+    return isinstance(bound := node.operands[1], nodes.Constant) and not math.isnan(bound.value)
 
 
 def _region(start: Sequence[int], shape: Sequence[int], strides: Sequence[int]) -> Layout:
@@ -258,13 +255,13 @@ def _contraction(op: Op, a: Node, b: Node) -> tuple[tuple[Node, ...], Contractio
         left = left._replace(batches=Layout((), left.batches.offset), rows=rows)
         right = right._replace(batches=Layout((), right.batches.offset))
     b_strides = (right.rows.last_stride, right.columns.last_stride)
-    detail = Contraction(left.batches, left.rows, left.columns, right.batches, *b_strides, op.output.shape[-1])
-    return (left.node, right.node), detail._replace(b_panel=_panel_of(right))
+    shape = Contraction(left.batches, left.rows, left.columns, right.batches, *b_strides, op.output.shape[-1])
+    return (left.node, right.node), shape._replace(b_panel=_panel_of(right))
 
 
 def _panel_of(x: _Operand) -> int:
     """The width of the panels that a matrix lies in, as a built model's weights do; or 0."""
-    if len(x.columns.axes) != 2 or len(x.rows.axes) != 1 or x.node.kind != nodes.MEMORY:
+    if len(x.columns.axes) != 2 or len(x.rows.axes) != 1 or not isinstance(x.node, nodes.Memory):
         return 0
     (_, between), (width, step) = x.columns.axes
     return (
@@ -288,7 +285,7 @@ def _is_strided_matrix(x: _Operand) -> bool:
 
 
 def _is_widened(node: Node) -> bool:
-    is_cast = node.kind == nodes.APPLY and node.detail == "Cast"
+    is_cast = isinstance(node, nodes.Apply) and node.op == "Cast"
     return is_cast and node.dtype == FLOAT32 and is_short_float(node.operands[0].dtype)
 
 
@@ -309,8 +306,8 @@ def _operand(
         return _Operand(node, layouts[0]._replace(offset=offset), *layouts[1:])
 
     found = here()
-    while node.kind == nodes.VIEW or (widens and _is_widened(node)):
-        layout = node.detail if node.kind == nodes.VIEW else Layout.dense(node.size)
+    while isinstance(node, nodes.View) or (widens and _is_widened(node)):
+        layout = node.layout if isinstance(node, nodes.View) else Layout.dense(node.size)
         try:
             access = layout.follow(Access(offset, tuple(strides)), extents)
         except SplitNeededError as split:

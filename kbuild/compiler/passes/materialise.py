@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kbuild.compiler.ir import nodes
 from kbuild.compiler.ir.nodes import Dataflow, Node
-from kbuild.compiler.llvm.elementwise import weight_of
+from kbuild.compiler.ir.weights import weight_of
 from kbuild.compiler.passes.costs import CostModel
 from kbuild.description.sizes import hint
 
@@ -20,16 +20,20 @@ _TURNED_ELEMENTS = 4096
 
 
 def own_weight(node: Node) -> int:
-    if node.kind == nodes.APPLY:
-        return weight_of(node.detail, node.dtype)
-    return int(node.kind not in (nodes.CONSTANT, nodes.VIEW))
+    if isinstance(node, nodes.Apply):
+        return weight_of(node.op, node.dtype)
+    return int(not isinstance(node, nodes.Constant | nodes.View))
 
 
 def is_turned(node: Node) -> bool:
     """Whether it is a large view that walks across the rows of its source."""
-    if node.kind != nodes.VIEW or hint(node.size) < _TURNED_ELEMENTS or abs(hint(node.detail.last_stride)) <= 4:
+    if (
+        not isinstance(node, nodes.View)
+        or hint(node.size) < _TURNED_ELEMENTS
+        or abs(hint(node.layout.last_stride)) <= 4
+    ):
         return False
-    return any(stride == 1 for _, stride in node.detail.axes)
+    return any(stride == 1 for _, stride in node.layout.axes)
 
 
 class _Expression(NamedTuple):
@@ -49,10 +53,10 @@ class _Materialiser:
         self._read_turned = {node.operands[0] for node in dataflow.nodes if is_turned(node)}
         self._expressions: dict[Node, _Expression] = {}
         for node in dataflow.nodes:
-            if node.kind in nodes.IN_MEMORY:
+            if isinstance(node, nodes.Stored):
                 self.stored.add(node)
-            if node.kind in (nodes.ROUTINE, nodes.LOOKUP):
-                self.stored.update(node.operands[node.kind == nodes.LOOKUP :])
+            if isinstance(node, nodes.Call | nodes.Lookup):
+                self.stored.update(node.operands[isinstance(node, nodes.Lookup) :])
         for node in dataflow.nodes:
             self._visit(node)
 
@@ -69,14 +73,16 @@ class _Materialiser:
         return _Expression(weight, frozenset([node]) if is_turned(node) and len(streams) < 2 else streams)
 
     def _visit(self, node: Node) -> None:
-        if node.kind in (nodes.MEMORY, nodes.ROUTINE, nodes.ASSEMBLE):
+        if isinstance(node, nodes.Memory | nodes.Call | nodes.Assemble):
             return
         costs = self._costs
-        if node.kind in (nodes.VIEW, nodes.LOOKUP) and not costs.recomputes and self._is_too_heavy_behind(node):
+        if isinstance(node, nodes.View | nodes.Lookup) and not costs.recomputes and self._is_too_heavy_behind(node):
             self.stored.add(node.operands[0])
         found = self._expression(node)
         turned = [x for x in found.streams if x not in self.stored]
-        if 0 < len(turned) < len(found.streams) and (node.kind == nodes.REDUCE or found.weight > costs.turning_weight):
+        if 0 < len(turned) < len(found.streams) and (
+            isinstance(node, nodes.Reduce) or found.weight > costs.turning_weight
+        ):
             self.stored.update(turned)
         for operand in sorted(node.operands, key=lambda x: -self._seen(x).weight):
             if found.weight > costs.most_weight or len(found.streams) > costs.most_streams:
@@ -84,8 +90,8 @@ class _Materialiser:
                 found = self._expression(node)
         self._expressions[node] = found
         # Each product has one epilogue, so a sum of many is a chain of them.
-        products = sum(x.kind == nodes.ROUTINE and self._uses[x] == 1 for x in found.streams)
-        joins_products = products > 1 and node.kind == nodes.APPLY
+        products = sum(isinstance(x, nodes.Call) and self._uses[x] == 1 for x in found.streams)
+        joins_products = products > 1 and isinstance(node, nodes.Apply)
         is_shared = self._uses[node] > 1 and not costs.recomputes
         if joins_products or (is_shared and not self._is_cheap(node, found, products)):
             self.stored.add(node)
@@ -93,25 +99,27 @@ class _Materialiser:
     def _is_cheap(self, node: Node, found: _Expression, products: int) -> bool:
         if node.size == 1:  # it is hoisted out of every loop
             return found.weight <= _CHEAP_BEHIND_VIEW
-        if node.kind == nodes.VIEW:
+        if isinstance(node, nodes.View):
             return found.weight <= self._costs.cheap_weight and not is_turned(node)
         if products or found.weight > self._costs.cheap_weight or any(x not in self.stored for x in found.streams):
             return False
         return len(found.streams) <= (2 if self._uses[node] == 2 and node not in self._read_turned else 1)
 
-    def _is_too_heavy_behind(self, view: Node) -> bool:
+    def _is_too_heavy_behind(self, view: nodes.View | nodes.Lookup) -> bool:
         source = view.operands[0]
         found, size, source_size = self._seen(source), hint(view.size), hint(source.size)
-        if source.kind == nodes.VIEW == view.kind:  # such as transposed weights, which every pixel would gather again
-            is_strided = abs(hint(source.detail.last_stride)) > 1 and view.detail.last_stride == 1
+        if isinstance(source, nodes.View) and isinstance(
+            view, nodes.View
+        ):  # such as transposed weights, which every pixel would gather again
+            is_strided = abs(hint(source.layout.last_stride)) > 1 and view.layout.last_stride == 1
             return is_strided and size >= max(4 * source_size, _TURNED_ELEMENTS)
         if source.size == 1 or found.weight <= 2:
             return False
-        if view.kind == nodes.LOOKUP:
+        if isinstance(view, nodes.Lookup):
             return found.weight > _CHEAP_BEHIND_VIEW
-        if is_turned(view) and any(x.kind == nodes.ROUTINE and self._uses[x] == 1 for x in found.streams):
+        if is_turned(view) and any(isinstance(x, nodes.Call) and self._uses[x] == 1 for x in found.streams):
             return True  # it is free as the product's epilogue
-        row, stride = view.detail.axes[-1] if view.detail.axes else (1, 0)
+        row, stride = view.layout.axes[-1] if view.layout.axes else (1, 0)
         is_hoisted = stride == 0 and hint(row) >= 32
         repeats = size >= 2 * source_size and size > 1024 and not is_hoisted
         return found.weight > (_CHEAP_TO_REPEAT if repeats else _CHEAP_BEHIND_VIEW)

@@ -60,13 +60,13 @@ class _Candidate(Vertex):
 
 def _matrix_bytes(stage: Loops) -> int:
     """Of a product's right operand, which every row of a tile meets."""
-    if isinstance(stage, Routine) and isinstance(stage.detail, Contraction):
-        return hint(stage.detail.a_depth.size * stage.detail.columns) * stage.result.dtype.size
+    if isinstance(stage, Routine) and isinstance(stage.operation, Contraction):
+        return hint(stage.operation.a_depth.size * stage.operation.columns) * stage.result.dtype.size
     return 0
 
 
 def _overlap_for(stage: Loops) -> Overlap | None:
-    if not isinstance(stage, Routine) or not isinstance(shape := stage.detail, Contraction):
+    if not isinstance(stage, Routine) or not isinstance(shape := stage.operation, Contraction):
         return None
     batches, rows = shape.a_batches.size, shape.a_rows.size
     if (
@@ -89,7 +89,7 @@ def _tile_counts(stage: Loops, is_small: bool) -> list[int]:
     if isinstance(stage, Nest):
         counts = [n for n in divisors(math.prod(tiles.outer_loops(stage))) if hint(n) >= _LEAST_TILES]
         return [n for n in counts if tiles.can_cut(stage, n) and (is_small or _is_still_fast(stage, n))]
-    if not isinstance(shape := stage.detail, Contraction):
+    if not isinstance(shape := stage.operation, Contraction):
         return []
     batches, rows = hint(shape.a_batches.size), shape.a_batches.size * shape.a_rows.size
     counts = [n for n in divisors(rows) if hint(n) >= _LEAST_TILES_OF_PRODUCT]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from kbuild.compiler.cpu.emit_loops import TiledLoops, Tiling
 from kbuild.compiler.cpu.frame import Task
 from kbuild.compiler.cpu.traffic import accesses, moved_bytes, outgrows_cache, touched_bytes
-from kbuild.compiler.ir import nodes
+from kbuild.compiler.ir import terms
 from kbuild.compiler.ir.layout import Access, dense_strides
 from kbuild.compiler.ir.nest import Nest, Store
 from kbuild.compiler.ir.nodes import Buffer
@@ -26,7 +26,7 @@ def vector_width(nest: Nest, dim: int, target: Target) -> int:
     width, extent, weight = target.vector_bytes // nest.element_size, nest.extents[dim], nest.weight(dim)
     if nest.may_be_empty:
         return width
-    has_polynomial = any(term.kind == nodes.APPLY and term.detail in TRANSCENDENTAL for term in nest.terms)
+    has_polynomial = any(isinstance(term, terms.Apply) and term.op in TRANSCENDENTAL for term in nest.terms)
     budget = 24 if hint(nest.size) < 4096 else 32 if weight <= 8 else 560 if has_polynomial else 200
     for registers in (4, 2) if weight <= 8 or has_polynomial else (2,):
         wide = width * registers

@@ -48,9 +48,9 @@ Finish = Callable[[_Place, Sums], None]
 
 
 def schedule(stage: Stage, target: Target) -> list[Task] | None:
-    if not isinstance(stage, Routine) or not isinstance(stage.detail, Contraction):
+    if not isinstance(stage, Routine) or not isinstance(stage.operation, Contraction):
         return None
-    return [_Product(stage, stage.detail, target).task()]
+    return [_Product(stage, stage.operation, target).task()]
 
 
 class _Chunk(NamedTuple):

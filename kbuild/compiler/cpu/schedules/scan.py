@@ -2,6 +2,7 @@
 
 from kbuild.compiler.cpu.frame import Frame, Task
 from kbuild.compiler.ir.nodes import Scan
+from kbuild.compiler.ir.reductions import identity_of
 from kbuild.compiler.ir.stages import Routine, Stage
 from kbuild.compiler.llvm import conversions, elementwise, vector_memory
 from kbuild.compiler.llvm.builder import Value
@@ -12,9 +13,9 @@ from kbuild.description.sizes import hint, least_of
 
 
 def schedule(stage: Stage, target: Target) -> list[Task] | None:
-    if not isinstance(stage, Routine) or not isinstance(stage.detail, Scan):
+    if not isinstance(stage, Routine) or not isinstance(stage.operation, Scan):
         return None
-    scan, dtype = stage.detail, stage.result.dtype
+    scan, dtype = stage.operation, stage.result.dtype
     before, length, after = scan.shape
     width = min(64 // dtype.size, 1 << max(1, least_of(after)).bit_length() - 1)
     groups = -(-after // width)
@@ -37,7 +38,7 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
                 vector_memory.store(code.offset(result, index, element), shown, 1, width)
                 return [total]
 
-            count(code, 0, length, 1, step, [code.constant(elementwise.identity_of(scan.name, dtype), running, width)])
+            count(code, 0, length, 1, step, [code.constant(identity_of(scan.name, dtype), running, width)])
 
         count(code, first, stop, 1, sequences)
 

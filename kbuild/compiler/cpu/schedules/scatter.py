@@ -16,9 +16,9 @@ _WIDE_ROW = 32  # every thread reads every index, which pays only when rows are 
 
 
 def schedule(stage: Stage, target: Target) -> list[Task] | None:
-    if not isinstance(stage, Routine) or not isinstance(stage.detail, Scatter):
+    if not isinstance(stage, Routine) or not isinstance(stage.operation, Scatter):
         return None
-    rows, width, updates = stage.detail
+    rows, width, updates = stage.operation
     element, index_type = conversions.stored_element(stage.result.dtype), stage.operands[1].dtype
     lanes = target.vector_bytes // stage.result.dtype.size
     rows_in_block = 1 if hint(width) >= _WIDE_ROW else rows

@@ -9,9 +9,10 @@ from kbuild.compiler.cpu.emit_expressions import Lanes
 from kbuild.compiler.cpu.emit_loops import TiledLoops, Tiling
 from kbuild.compiler.cpu.frame import Task
 from kbuild.compiler.cpu.schedules.common import BLOCK, if_long_enough, memory_cycles, round_up
-from kbuild.compiler.ir import nodes
-from kbuild.compiler.ir.nest import Nest, Term
+from kbuild.compiler.ir import terms
+from kbuild.compiler.ir.nest import Nest
 from kbuild.compiler.ir.stages import Stage
+from kbuild.compiler.ir.terms import Term
 from kbuild.compiler.llvm.builder import Value
 from kbuild.compiler.llvm.index_math import power_of_two_above
 from kbuild.compiler.llvm.target import Target
@@ -34,8 +35,8 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
     if any(store.access.strides[row:] != (length, 1) for store in stage.stores):
         return None
     both = [term for term in stage.terms if term.dims >> row == 0b11]
-    crossing = [term for term in both if term.kind != nodes.APPLY and term.access.strides[row:] != (length, 1)]
-    if any(term.kind == nodes.LOOKUP for term in both) or any(term.access.strides[row] != 1 for term in crossing):
+    crossing = [term for term in both if not isinstance(term, terms.Apply) and term.access.strides[row:] != (length, 1)]
+    if any(isinstance(term, terms.Lookup) for term in both) or any(term.access.strides[row] != 1 for term in crossing):
         return None
     if crossing and length > _MOST_INTERLEAVED:
         return None

@@ -8,8 +8,8 @@ import functools
 from kbuild.compiler.cpu.emit_loops import Step, TiledLoops, Tiling
 from kbuild.compiler.cpu.frame import Task
 from kbuild.compiler.cpu.schedules.common import estimate, if_long_enough, round_up, tasks_for
-from kbuild.compiler.ir import nodes
-from kbuild.compiler.ir.nest import Nest, Term
+from kbuild.compiler.ir import terms
+from kbuild.compiler.ir.nest import Nest
 from kbuild.compiler.ir.stages import Stage
 from kbuild.compiler.llvm import conversions, vector_memory
 from kbuild.compiler.llvm.builder import Value
@@ -33,7 +33,7 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
     grid = [(dim, 1) for dim in outer if dim != across] + [(across, _TILE), (last, round_up(_TILE, width))]
     tiling = Tiling(grid, [across, last], last, width)
 
-    turned = [term for term in crossing if term.kind == nodes.MEMORY and term.access.strides[across] == 1]
+    turned = [term for term in crossing if isinstance(term, terms.Load) and term.access.strides[across] == 1]
     turned = [term for term in turned if term.dtype.size == turned[0].dtype.size]
     side = vector_memory.LANE_BYTES // turned[0].dtype.size if turned else 0
     whole_squares = 1 < side <= min(width, hint(stage.extents[across])) and hint(stage.extents[last]) >= width
@@ -49,7 +49,7 @@ class _Squares(TiledLoops):
 
     unrolls = False
 
-    def __init__(self, nest: Nest, tiling: Tiling, turned: list[Term], side: int) -> None:
+    def __init__(self, nest: Nest, tiling: Tiling, turned: list[terms.Load], side: int) -> None:
         super().__init__(nest, tiling, fills_vector=True)
         self._turned, self._side, self._across = turned, side, tiling.loops[0]
         self._top: Index = 0
@@ -78,7 +78,6 @@ class _Squares(TiledLoops):
             evaluator.at({self._across: plus(self._top, row)}, functools.partial(one_row, row))
         return []
 
-    def _load_turned(self, term: Term) -> list[Value]:
-        assert term.buffer
+    def _load_turned(self, term: terms.Load) -> list[Value]:
         corner, stride = self.evaluator.address(term.buffer, term.access), term.access.strides[self.tiling.vector]
         return vector_memory.load_turned(corner, conversions.stored_element(term.dtype), stride, self.tiling.width)

@@ -6,8 +6,8 @@ from kbuild.compiler.cuda.points import Point, lanes_for
 from kbuild.compiler.cuda.schedules import Launch
 from kbuild.compiler.cuda.target import WARP
 from kbuild.compiler.cuda.threads import Thread
-from kbuild.compiler.ir import nodes
-from kbuild.compiler.ir.nest import Nest, Term
+from kbuild.compiler.ir import terms
+from kbuild.compiler.ir.nest import Nest
 from kbuild.compiler.llvm import conversions
 from kbuild.compiler.llvm.builder import Value
 from kbuild.compiler.llvm.index_math import Index, count, digits, plus, times
@@ -34,7 +34,7 @@ def _in_order(nest: Nest, threads: int) -> Launch:
 def _transpose(nest: Nest, threads: int) -> Launch | None:
     """A block reads a square along its source's rows into shared memory, and writes it along the result's."""
     *outer, last = range(len(nest.extents))
-    crossing = [x for x in nest.loads if x.kind == nodes.MEMORY and abs(x.access.strides[last]) > 1]
+    crossing = [x for x in nest.loads if isinstance(x, terms.Load) and abs(x.access.strides[last]) > 1]
     across = next((dim for x in crossing for dim in outer if x.access.strides[dim] == 1), None)
     if across is None or min(nest.extents[across], nest.extents[last]) < WARP // 2:
         return None
@@ -47,7 +47,7 @@ def _transpose(nest: Nest, threads: int) -> Launch | None:
         # The spare column puts the elements of a column into different banks.
         tiles = {x: thread.shared(WARP * (WARP + 1) * x.dtype.size) for x in turned}
 
-        def slot(x: Term, down: Index, along: Index) -> Value:
+        def slot(x: terms.Load, down: Index, along: Index) -> Value:
             position = plus(times(along, WARP + 1), down)
             return thread.code.offset(tiles[x], position, conversions.stored_element(x.dtype))
 
@@ -60,7 +60,6 @@ def _transpose(nest: Nest, threads: int) -> Launch | None:
 
             def copy() -> None:
                 for x in turned:
-                    assert x.buffer
                     value = Point(thread, nest, at).load(x.buffer, x.access)
                     thread.store(slot(x, lane, along), conversions.to_stored(value))
 
@@ -69,7 +68,7 @@ def _transpose(nest: Nest, threads: int) -> Launch | None:
         def write(down: Index, _: list[Value]) -> None:
             at, is_inside = indices(down, lane)
 
-            def value(x: Term) -> Value:
+            def value(x: terms.Load) -> Value:
                 stored = thread.load(slot(x, down, lane), conversions.stored_element(x.dtype))
                 return conversions.from_stored(stored, x.dtype)
 

@@ -3,6 +3,7 @@
 from kbuild.compiler.cuda.schedules import Launch
 from kbuild.compiler.cuda.threads import Thread
 from kbuild.compiler.ir.nodes import Scan, Scatter
+from kbuild.compiler.ir.reductions import identity_of
 from kbuild.compiler.ir.stages import Routine
 from kbuild.compiler.llvm import conversions, elementwise
 from kbuild.compiler.llvm.builder import Value
@@ -11,7 +12,7 @@ from kbuild.description.dtypes import FLOAT32, INT64
 
 
 def schedule(stage: Routine, threads: int) -> Launch:
-    detail = stage.detail
+    detail = stage.operation
     assert isinstance(detail, Scan | Scatter)
     shares = detail.shape[0] * detail.shape[2] if isinstance(detail, Scan) else detail.width
 
@@ -39,7 +40,7 @@ def _scan(thread: Thread, stage: Routine, scan: Scan, sequence: Value) -> None:
         thread.store(thread.address(stage.result, index), shown.convert("fptrunc", element))
         return [total]
 
-    empty = thread.code.constant(elementwise.identity_of(scan.name, dtype), running)
+    empty = thread.code.constant(identity_of(scan.name, dtype), running)
     count(thread.code, thread.index(0), length, 1, step, [empty])
 
 

@@ -13,6 +13,7 @@ from kbuild.compiler.cuda.target import WARP
 from kbuild.compiler.cuda.threads import Thread
 from kbuild.compiler.ir.nest import Nest, Store
 from kbuild.compiler.ir.nodes import Buffer
+from kbuild.compiler.ir.reductions import identity_of
 from kbuild.compiler.llvm import conversions, elementwise
 from kbuild.compiler.llvm.builder import Value
 from kbuild.compiler.llvm.index_math import Index, count, digits, least, plus, power_of_two_above, times
@@ -84,7 +85,7 @@ class _Teams:
         def empty(store: Store, widens: bool) -> Value:
             dtype = store.term.dtype
             widens = widens and store.reduction == "ReduceSum" and dtype == FLOAT32
-            identity = elementwise.identity_of(store.reduction, dtype)
+            identity = identity_of(store.reduction, dtype)
             return code.constant(identity, "double" if widens else conversions.held_element(dtype))
 
         def taken_in(totals: list[Value], values: list[Value]) -> list[Value]:
