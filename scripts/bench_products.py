@@ -8,6 +8,7 @@ turns, with the least and the greatest.
 
 import argparse
 import ctypes
+import itertools
 import json
 import os
 import statistics
@@ -16,6 +17,7 @@ import time
 from pathlib import Path
 
 import kbuild
+from tests.support.attention import attention as described_attention
 from tests.support.describe import Sketch
 
 # Of each Dense layer: rows, inputs, outputs. It gives a product for its result and one for each gradient.
@@ -46,7 +48,7 @@ def products(np, torch):
             one_dnn = [lambda: torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")]
             return [lambda: np.matmul(a, b), lambda: left @ right, *one_dnn * (a.ndim == 2)]
 
-        yield f"{batch or ''} {m}x{k}x{n} {'NT'[flip_a]}{'NT'[flip_b]}".strip(), s, result, peers
+        yield f"{batch or ''} {m}x{k}x{n} {'NT'[flip_a]}{'NT'[flip_b]}".strip(), s, [result], peers
 
 
 def convolutions(np, torch):
@@ -60,16 +62,36 @@ def convolutions(np, torch):
         ):
             s = Sketch()
             result = s.op(name, *map(s.input, shapes[:2]), shape=shapes[2], stride=stride, pad_list=[1] * 4)
-            yield f"{name} {x} to {outputs}", s, result, lambda *z, f=peer: [lambda: f(*map(torch.from_numpy, z))]
+            yield f"{name} {x} to {outputs}", s, [result], lambda *z, f=peer: [lambda: f(*map(torch.from_numpy, z))]
+
+
+def thin(np, torch):
+    """Few rows by large weights, as in a decoder."""
+    for rows, (depth, columns), flip in itertools.product((1, 2, 4, 8, 16), ((1024, 4096), (4096, 4096)), (1, 0)):
+        s = Sketch()
+        a, b = s.input([rows, depth]), s.input([depth, columns][:: 1 - 2 * flip])
+        result = s.op("MatMul", a, b, shape=[rows, columns], transpose_b=bool(flip))
+
+        def peers(a, b, flip=flip):
+            b = b.T if flip else b
+            return [lambda: np.matmul(a, b), lambda: torch.from_numpy(a) @ torch.from_numpy(b)]
+
+        yield f"{rows}x{depth}x{columns} N{'NT'[flip]}", s, [result], peers
 
 
 def attention(np, torch):
-    s, shape = Sketch(), [8, 12, 1024, 64]
-    query, key, value = (s.input(shape) for _ in range(3))
-    scores = s.op("BatchMatMul", query, key, shape=[*shape[:3], 1024], transpose_b=True)
-    result = s.op("BatchMatMul", s.op("Softmax", s.op("Mul", scores, s.constant(0.125))), value, shape=shape)
-    peer = torch.nn.functional.scaled_dot_product_attention
-    yield str(shape), s, result, lambda *arrays: [lambda: peer(*map(torch.from_numpy, arrays))]
+    for length, gradients, is_causal in itertools.product((128, 1021, 4093), (False, "of_loss"), (False, True)):
+        s, results = described_attention([1, 8, length, 64], mask="positions" * is_causal, gradients=gradients)
+
+        def peer(*arrays, gradients=gradients, is_causal=is_causal):
+            operands = [torch.from_numpy(x).requires_grad_(bool(gradients)) for x in arrays]
+            result = torch.nn.functional.scaled_dot_product_attention(*operands, is_causal=is_causal)
+            if gradients:
+                torch.autograd.grad(result, operands, result.detach().tanh())
+            return result.detach()
+
+        label = f"length {length}{', causal' * is_causal}{', with gradients' * bool(gradients)}"
+        yield label, s, results, lambda *arrays, peer=peer: [lambda: peer(*arrays)]
 
 
 def seconds(call):
@@ -82,10 +104,10 @@ def seconds(call):
     return min(times)
 
 
-def measure(np, sketch, result, peers):
+def measure(np, sketch, results, peers):
     arrays = [np.random.default_rng(0).standard_normal(x["shape"], np.float32) for x in sketch.inputs]
     with tempfile.TemporaryDirectory() as folder:
-        kbuild.build(sketch.text(result), folder, no_cache=True)
+        kbuild.build(sketch.text(*results), folder, no_cache=True, backend=os.environ.get("BACKEND", "native"))
         kernel = kbuild.load(f"{folder}/Fused_test.so")
         workspace = json.loads(Path(folder, "Fused_test.json").read_bytes())["workspaceBytes"]
     calls = [lambda: kernel(*arrays)[0], *peers(*arrays)]
@@ -97,7 +119,7 @@ def measure(np, sketch, result, peers):
 
 
 def main():
-    kinds = {kind.__name__: kind for kind in (products, convolutions, attention)}
+    kinds = {kind.__name__: kind for kind in (products, convolutions, thin, attention)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("kinds", nargs="*", default=list(kinds), metavar="KIND", help=", ".join(kinds))
     parser.add_argument("--cores", type=int)

@@ -8,7 +8,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from kbuild.compiler.cpu import target
-from kbuild.compiler.cpu.schedules import NAMES
+from kbuild.compiler.cpu.schedules import NAMES, TILINGS
+from kbuild.compiler.passes.pins import Pins
 from kbuild.compiler.pipeline import compile_graph
 from kbuild.description import parse
 from kbuild.runtime.loader import Kernel
@@ -24,8 +25,8 @@ def outcomes(path, memory):
     if memory_needed(graph) > memory:
         return ["too large"]
     libraries = {}
-    for schedule in (None, *NAMES):
-        libraries.setdefault(compile_graph(name, graph, target.host(), schedule)[".so"], schedule or "default")
+    for schedule in ("", *NAMES, *TILINGS):
+        libraries.setdefault(compile_graph(name, graph, target.host(), Pins(schedule))[".so"], schedule or "default")
     inputs = sample_inputs(graph)
     found = []
     for library, schedule in libraries.items():

@@ -16,6 +16,7 @@ from kbuild.backends.base import CompileError, Job, OptionError, Product
 from kbuild.compiler.cpu import target
 from kbuild.compiler.cuda.target import UnfitError, target_for
 from kbuild.compiler.llvm.target import Target
+from kbuild.compiler.passes.pins import Pins
 
 if TYPE_CHECKING:
     from kbuild.compiler.cuda.kernel import Source
@@ -51,11 +52,12 @@ class NativeBackend:
         if not isinstance(self._pins, Mapping):
             raise OptionError("schedules must be a table from patterns of kernel names to schedules")
         if self._pins:
-            from kbuild.compiler.cpu.schedules import NAMES
+            from kbuild.compiler.cpu.schedules import NAMES, TILINGS
 
             for pinned in self._pins.values():
-                if pinned not in NAMES:
-                    raise OptionError(f"{pinned!r} is not a schedule; the schedules are {', '.join(NAMES)}")
+                if pinned not in (*NAMES, *TILINGS):
+                    known = f"the schedules are {', '.join(NAMES)}, and their tilings {', '.join(TILINGS)}"
+                    raise OptionError(f"{pinned!r} is not a schedule; {known}")
 
     def identity(self) -> Mapping[str, str]:
         return {
@@ -68,9 +70,9 @@ class NativeBackend:
         }
 
     def variants(self) -> Mapping[str, Mapping[str, Any]]:
-        from kbuild.compiler.cpu.schedules import NAMES
+        from kbuild.compiler.cpu.schedules import NAMES, TILINGS
 
-        return {schedule: {"schedules": {"*": schedule}} for schedule in NAMES}
+        return {schedule: {"schedules": {"*": schedule}} for schedule in (*NAMES, *TILINGS)}
 
     def host(self) -> tuple[str, Target]:
         """What `build_for` needs, on another machine, to give this one's kernels under this one's identity."""
@@ -117,9 +119,11 @@ class NativeBackend:
 
             return Product(files_of(job.description, self._gpu_source(job), self._gpu_for(job), job.dump))
         if job.description.dynamic:
-            return Product(compile_for_any_sizes(job.description, self._target_for(job), self._pin_for(name), job.dump))
+            return Product(
+                compile_for_any_sizes(job.description, self._target_for(job), self._pins_for(name), job.dump)
+            )
         model = job.description.document.get("model")
-        return Product(compile_graph(name, graph, self._target_for(job), self._pin_for(name), job.dump, model))
+        return Product(compile_graph(name, graph, self._target_for(job), self._pins_for(name), job.dump, model))
 
     def stages(self, job: Job) -> "list[StageSummary]":
         """Of the CPU kernel that `compile` would give; with unknown sizes, of its usual calls."""
@@ -130,7 +134,7 @@ class NativeBackend:
         if graph is None or job.process != "cpu":
             return []
         graph = cases_of(job.description)[0].graph if job.description.dynamic else graph
-        return summarise(graph, self._target_for(job), self._pin_for(job.description.name))
+        return summarise(graph, self._target_for(job), self._pins_for(job.description.name))
 
     def _capability_for(self, job: Job) -> str:
         stated = job.description.target_info.get("compute_capability")
@@ -168,8 +172,8 @@ class NativeBackend:
         chosen = self.own_target if arch == self.own_target.arch else target.BASELINES[arch]
         return chosen._replace(fast_math=self._fast_math)
 
-    def _pin_for(self, name: str) -> str | None:
-        return next((pin for pattern, pin in self._pins.items() if fnmatch.fnmatchcase(name, pattern)), None)
+    def _pins_for(self, name: str) -> Pins:
+        return Pins(next((pin for pattern, pin in self._pins.items() if fnmatch.fnmatchcase(name, pattern)), ""))
 
     def _cpu_part(self) -> str:
         return _digest(target.host_fingerprint().encode()) if self._cpu == "host" else self._cpu

@@ -3,6 +3,7 @@
 import json
 import os
 from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING
 
 from kbuild.cli import drawing
 from kbuild.cli.options import add_dims, add_settings, dims_from, settings_from
@@ -14,6 +15,9 @@ from kbuild.engine.report import show_size
 from kbuild.engine.sources import kernel_folder
 from kbuild.errors import SettingsError
 from kbuild.store.outputs import check_replaceable
+
+if TYPE_CHECKING:
+    from kbuild.compiler.summary import StageSummary
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -49,6 +53,16 @@ def run(arguments: Namespace) -> int:
     return 0 if winner else 1
 
 
+def _show_stage(number: int, stage: "StageSummary") -> None:
+    print(f"\nstage {number}, by {stage.schedule}", *(f"  {line}" for line in stage.loops), sep="\n")
+    for reason in dict.fromkeys(stage.refusals.values()):
+        print(f"  not by {', '.join(name for name, own in stage.refusals.items() if own == reason)}: {reason}")
+    for earlier, reason in stage.apart:
+        print(f"  {earlier} and {number} are not fused: {reason}")
+    for earlier, reason in stage.untiled:
+        print(f"  {earlier} and {number} share no tiles: {reason}")
+
+
 def _show(found: Explanation) -> None:
     description = found.description
     print(f"{description.name}, written for {description.process}")
@@ -58,11 +72,13 @@ def _show(found: Explanation) -> None:
         print(f"from the layer {printable(layer)}")
     if found.stages:
         print()
-        stages = ((n, x.schedule, show_size(x.bytes), f"{x.flops:,}", x.work) for n, x in enumerate(found.stages, 1))
-        print_table(("stage", "schedule", "bytes", "FLOPs", "work"), *stages)
+        stages = (
+            (n, x.schedule, x.threads, show_size(x.bytes), f"{x.flops:,}", x.work)
+            for n, x in enumerate(found.stages, 1)
+        )
+        print_table(("stage", "schedule", "threads", "bytes", "FLOPs", "work"), *stages)
     for number, stage in enumerate(found.stages, 1):
-        for earlier, reason in stage.apart:
-            print(f"{earlier} and {number} are not fused: {reason}")
+        _show_stage(number, stage)
     rows = [("backend", "blockDim", "time", "memory", "a call", "result")]
     for one in found.candidates:
         blocks = "-" if one.block_dim is None else str(one.block_dim)

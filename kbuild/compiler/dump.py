@@ -6,7 +6,8 @@ from kbuild.compiler.ir import terms
 from kbuild.compiler.ir.layout import Access
 from kbuild.compiler.ir.nest import Nest
 from kbuild.compiler.ir.nodes import Buffer, Contraction
-from kbuild.compiler.ir.stages import Loops, Routine, Stage, Tiled, body_of, nests_of, points_of
+from kbuild.compiler.ir.stages import Part, Routine, Stage, Tiled, body_of, nests_of, points_of
+from kbuild.compiler.ir.sweeps import Sweep
 from kbuild.description import Graph, Tensor
 from kbuild.description.sizes import hint
 
@@ -38,7 +39,7 @@ def describe_stages(levels: list[list[Stage]]) -> str:
         parts = [f"{stride}*i{dim}" for dim, stride in enumerate(access.strides) if stride]
         return f"{named(buffer)}[{' + '.join([*parts, str(access.offset)] if access.offset or not parts else parts)}]"
 
-    def lines_of(part: Loops) -> Iterator[str]:
+    def lines_of(part: Part) -> Iterator[str]:
         if isinstance(part, Routine):
             yield f"{named(part.result)} = {_routine_label(part)} of {', '.join(map(named, part.operands))}"
         for nest in nests_of(part):
@@ -62,6 +63,8 @@ def describe_stages(levels: list[list[Stage]]) -> str:
 
 
 def _routine_label(routine: Routine) -> str:
+    if isinstance(routine.operation, Sweep):
+        return "attention over {}x{}x{}".format(*routine.operation.grid)
     if not isinstance(shape := routine.operation, Contraction):
         return f"{type(shape).__name__.lower()} into {routine.result.size}"
     batches = f"{shape.a_batches.size} of " * (shape.a_batches.size != 1)

@@ -117,6 +117,11 @@ class Graph(NamedTuple):
     status: Tensor | None = None
     checks: tuple[Check, ...] = ()
 
+    @property
+    def results(self) -> list[Tensor]:
+        """What a call leaves in its outputs and in its inputs."""
+        return [*(source for _, source in self.outputs if source), *self.writes.values()]
+
     def with_status_output(self) -> "Graph":
         """The status as one more output, which is how the compiler and the reference come to work it out."""
         if not self.status:

@@ -180,6 +180,13 @@ def unknown_extent(argument: int, axis: int, least: int, guess: int) -> int:
     return Size({(Atom(f"n{argument}_{axis}", "extent", (argument, axis), least, guess),): 1})
 
 
+def block_extent(axis: int, least: int, most: int) -> int:
+    """Of a block that a kernel cuts out of a known size. It is the extent of argument -1, and its hint is the most."""
+    if least == most:
+        return most
+    return Size({(Atom(f"{'hw'[axis]}{least}to{most}", "extent", (-1, axis), least, most),): 1})
+
+
 def as_extent(size: int) -> int:
     """A sum, such as a length less 1, becomes one factor. So a tensor's size stays a product, which loops can split."""
     if not isinstance(size, Size) or len(size.terms) == 1 or not isinstance(size := spelled_out(size), Size):

@@ -51,14 +51,10 @@ def compute(op: Op, *operands: Array) -> Array:
     return finished(op, unrounded(op, *operands))
 
 
-def results_of(graph: Graph) -> list[Tensor]:
-    return [output.source for output in graph.outputs if output.source] + list(graph.writes.values())
-
-
 def last_uses(graph: Graph) -> dict[int, int]:
     """For each tensor that is read, the position of the last op that needs it."""
     last = {tensor.id: position for position, op in enumerate(graph.ops) for tensor in op.inputs}
-    return last | {tensor.id: len(graph.ops) for tensor in results_of(graph)}
+    return last | {tensor.id: len(graph.ops) for tensor in graph.results}
 
 
 def walk(

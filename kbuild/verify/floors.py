@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from kbuild.description import Graph
-from kbuild.reference.evaluation import results_of
 
 
 class Work(NamedTuple):
@@ -12,7 +11,7 @@ class Work(NamedTuple):
 
 
 def work_of(graph: Graph) -> Work:
-    needed, flops = {x.id for x in results_of(graph)}, 0
+    needed, flops = {x.id for x in graph.results}, 0
     for op in reversed(graph.ops):
         if op.output.id in needed:
             needed.update(x.id for x in op.inputs)

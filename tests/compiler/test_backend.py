@@ -81,7 +81,7 @@ def test_vectors_fill_the_targets_registers(cpu, register):
     stages = {}
     description = scaled(target_info={"arch": target.NAMED[cpu].arch})
     NativeBackend("native", {"cpu": cpu}).compile(Job(description, dump=stages.__setitem__))
-    assert sorted(stages) == ["1-graph.txt", "2-stages.txt", "3-kernel.ll", "4-kernel.s"]
+    assert sorted(stages) == ["1-graph.txt", "2-stages.txt", "2-steps.txt", "3-kernel.ll", "4-kernel.s"]
     assert any("mul" in line and register in line for line in stages["4-kernel.s"].decode().splitlines())
 
 

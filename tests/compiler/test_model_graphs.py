@@ -10,6 +10,7 @@ from kbuild.compiler.ir.stages import Routine, Tiled, body_of, writes_in_place
 from kbuild.compiler.passes.lower import lower
 from kbuild.compiler.passes.rewrite import rewrite
 from kbuild.compiler.passes.staging import plan_stages
+from tests.support.attention import attention
 from tests.support.describe import Sketch
 from tests.support.model_graphs import model_description
 from tests.support.native import HOST, assert_right, files_of, runnable
@@ -57,9 +58,18 @@ def scans_and_scatters():
     )
 
 
+def long_attention():
+    sketch, results = attention([1, 1, 512, 4])
+    return sketch.parse(*results)
+
+
 @pytest.mark.parametrize("schedule", NAMES)
 def test_each_schedule_is_right_in_graphs_that_use_it(schedule):
-    descriptions = [scans_and_scatters(), *(model_description(seed, 2, True, 32) for seed in range(30, 40))]
+    descriptions = [
+        scans_and_scatters(),
+        long_attention(),
+        *(model_description(seed, 2, True, 32) for seed in range(30, 40)),
+    ]
     using = (x for x in descriptions if schedule in json.loads(files_of(x, HOST, schedule)[".json"])["schedules"])
     assert (description := next(using, None)), "add a graph that this schedule fits"
     assert assert_right(description, HOST, schedule).status == "verified"

@@ -7,7 +7,6 @@ import numpy as np
 import psutil
 import pytest
 
-from kbuild.compiler.cpu.traffic import LAST_CACHE_BYTES
 from kbuild.description.dtypes import DTYPES, FLOATS, INTEGERS
 from kbuild.description.graph import COMPARISONS
 from kbuild.reference import numpy_type
@@ -126,7 +125,7 @@ def test_more_than_two_to_the_31_elements():
 
 @pytest.mark.parametrize("skew", (0, 1))
 def test_results_that_bypass_the_cache(skew):
-    size, sketch = LAST_CACHE_BYTES // 8 + 1, Sketch()
+    size, sketch = HOST.last_cache_bytes // 8 + 1, Sketch()
     description = sketch.parse(sketch.op("Neg", sketch.input([size])))
     x, found = np.arange(size, dtype=np.float32), np.zeros(size + 2, np.float32)
     call(description, x, found[skew:])
@@ -135,7 +134,7 @@ def test_results_that_bypass_the_cache(skew):
 
 @pytest.mark.parametrize("gap", (0, 16, 128, 1001))
 def test_two_results_that_bypass_the_cache_at_any_distance(gap):
-    size, sketch = LAST_CACHE_BYTES // 8, Sketch()
+    size, sketch = HOST.last_cache_bytes // 8, Sketch()
     source = sketch.input([size])
     description = sketch.parse(sketch.op("Neg", source), sketch.op("Add", source, source))
     x, found = np.arange(size, dtype=np.float32), np.zeros(2 * size + gap, np.float32)

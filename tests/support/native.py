@@ -3,6 +3,7 @@
 import pytest
 
 from kbuild.compiler.cpu import target
+from kbuild.compiler.passes.pins import Pins
 from kbuild.compiler.pipeline import compile_graph
 from kbuild.runtime.loader import Kernel
 from kbuild.verify import check, run, sample_inputs
@@ -18,7 +19,7 @@ def runnable(cpu):
 
 
 def files_of(description, cpu=HOST, schedule=None):
-    return compile_graph(description.name, description.graph, cpu, schedule)
+    return compile_graph(description.name, description.graph, cpu, Pins(schedule or ""))
 
 
 def results_of(description, *inputs, cpu=HOST, threads=3):

@@ -6,13 +6,14 @@ kernel of unknown sizes makes its plan on each call, and hands it to `plan_follo
 
 import functools
 import itertools
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from kbuild.compiler.cpu import failures, plan, syscalls, team
 from kbuild.compiler.cpu.elf import Image, SharedData
-from kbuild.compiler.cpu.emit_module import Program
+from kbuild.compiler.cpu.emit_module import StepCode
 from kbuild.compiler.cpu.link import Linked, link
+from kbuild.compiler.cpu.program import Program
 from kbuild.compiler.llvm import codegen
 from kbuild.compiler.llvm.builder import Code, Value
 from kbuild.compiler.llvm.index_math import Index, count
@@ -35,30 +36,41 @@ class _Callbacks(NamedTuple):
     release: Callable[[Value, Value], object]  # a block, with its size
 
 
-def static_image(name: str, graph: Graph, ir: str, program: Program, target: Target) -> Image:
+def static_image(
+    name: str, graph: Graph, ir: str, program: Program, functions: Sequence[StepCode], target: Target
+) -> Image:
     """`program` is that of the graph with its status as an output."""
     entries = entry_points(target._replace(fast_math=False))
-    start, threads, sizes = len(entries.code), program.threads, (program.shared_bytes, program.private_bytes)
-    needs_plan = threads > 1 or len(program.steps) > 1 or sum(sizes) > STACK_BYTES or bool(graph.status)
-    messages = failures.packed(failures.messages_of(name, graph, sizes[0] + threads * sizes[1])) * needs_plan
-    places = [place for step in program.steps for place in step.places]
-    plan_bytes = plan.size_of(len(program.steps), len(places))
+    start, threads, workspace = len(entries.code), program.threads, program.workspace_bytes
+    needs_plan = threads > 1 or len(program.steps) > 1 or workspace > STACK_BYTES or bool(graph.status)
+    messages = failures.packed(failures.messages_of(name, graph, workspace)) * needs_plan
+    places = [place for x in functions for place in x.places]
+    plan_bytes = plan.size_of(len(functions), len(places))
     own = link(codegen.object_code(ir, target), start + plan_bytes + len(messages))
-    earlier_places = itertools.accumulate((len(step.places) for step in program.steps), initial=0)
-    steps = [
-        plan.Step(own.functions[x.name].start - start, x.threads, x.pieces, plan.size_of(len(program.steps), earlier))
-        for x, earlier in zip(program.steps, earlier_places)
-    ]
+    steps = planned_steps(program, functions, [own.functions[x.function].start - start for x in functions])
     tensors = len(graph.inputs) + len(graph.outputs) if graph.status else 0
-    header = plan.Header(*sizes, threads, program.worthwhile_threads, len(steps), tensors, plan_bytes)
-    first = entries.functions["first" if needs_plan else "direct_with_stack" if any(sizes) else "direct"]
-    if not needs_plan and not any(sizes) and program.cycles < _UNOBSERVED_CYCLES:
-        first = own.functions[program.steps[0].name]
+    header = header_of(program)._replace(tensors=tensors, messages=plan_bytes)
+    first = entries.functions["first" if needs_plan else "direct_with_stack" if workspace else "direct"]
+    if not needs_plan and not workspace and program.cycles < _UNOBSERVED_CYCLES:
+        first = own.functions[functions[0].function]
     exports = {f"{name}_kernel": first, name: entries.functions["second"]}
     if needs_plan:
         exports[f"{name}_checked"] = entries.functions["checked"]
     code = entries.code + plan.packed(header, steps, places) + messages + own.code
     return Image(target.arch, code, exports, runtime_data(exports, start))
+
+
+def header_of(program: Program) -> plan.Header:
+    sizes = program.shared_bytes, program.workspace_bytes
+    return plan.Header(*sizes, program.threads, program.worthwhile_threads, len(program.steps))
+
+
+def planned_steps(program: Program, functions: Sequence[StepCode], distances: Sequence[int]) -> list[plan.Step]:
+    earlier_places = itertools.accumulate((len(x.places) for x in functions), initial=0)
+    return [
+        plan.Step(distance, x.threads, x.shares, x.private_bytes, plan.size_of(len(functions), earlier))
+        for distance, x, earlier in zip(distances, program.steps, earlier_places)
+    ]
 
 
 def runtime_data(exports: Container[str], plan_start: int) -> list[SharedData]:
@@ -253,7 +265,7 @@ def _follow_plan(table: Value, arguments: Value, member: Value, runtime: list[Va
     code, (launch, allocate, release) = table.code, callbacks
     team.observe(runtime[OBSERVE], table, 0)
     threads = plan.read_header(table, "threads")
-    needed = plan.read_header(table, "shared_bytes") + threads * plan.read_header(table, "private_bytes")
+    needed = plan.read_header(table, "workspace_bytes")
     large, size, is_kept = needed > STACK_BYTES, needed + ALIGNMENT, ~runtime[ALLOCATE].is_null()
     on_stack = code.stack(f"[{STACK_BYTES + ALIGNMENT} x i8]")
     (block,) = code.when(large & ~is_kept, lambda: [allocate(size)], [on_stack])

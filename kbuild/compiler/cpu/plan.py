@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from kbuild.compiler.llvm.builder import Value
 
-MOST_THREADS = 64
-MOST_PIECES = 8
+MOST_THREADS = 2048  # whose claims are on the caller's stack
+MOST_SHARES = 8  # for each thread in a step
 
 
 class Header(NamedTuple):
     shared_bytes: int  # of the workspace, for all threads
-    private_bytes: int  # of the workspace, for each thread
+    workspace_bytes: int  # with each thread's private part
     threads: int  # the most that any step can use
     worthwhile_threads: int  # the most that are worth waking in the middle of a model
     steps: int
@@ -23,11 +23,12 @@ class Header(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Its function is `f(arguments, shared, private, share, shares, places)`, for one of `threads * pieces` shares."""
+    """Its function is `f(arguments, shared, private, share, shares, places)`, for one of `threads * shares` shares."""
 
     function: int  # its distance from the plan
     threads: int
-    pieces: int
+    shares: int
+    private_bytes: int  # from one thread's private workspace to the next one's
     places: int  # the distance to some words that say where its buffers are, if other steps have the same function
 
 

@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 from kbuild.compiler.cpu import entry_points, failures, plan, syscalls
 from kbuild.compiler.cpu.elf import Image
-from kbuild.compiler.cpu.emit_module import LAUNCH_TICKS, Program
+from kbuild.compiler.cpu.emit_module import StepCode
 from kbuild.compiler.cpu.link import link
+from kbuild.compiler.cpu.program import Program
+from kbuild.compiler.cpu.scheduling import LAUNCH_TICKS
 from kbuild.compiler.llvm import codegen
 from kbuild.compiler.llvm.builder import Code, Value
 from kbuild.compiler.llvm.index_math import Index, as_value
@@ -28,6 +30,7 @@ class Case(NamedTuple):
     """A program, and what a call must meet for it to run."""
 
     program: Program
+    functions: Sequence[StepCode]
     conditions: Sequence[Condition]
 
 
@@ -137,10 +140,10 @@ def _check_and_run(code: SizedCode, name: str, graph: Graph, cases: Sequence[Cas
         return _either(code, code.broken(graph.conditions), lambda: _refuse(code, name, graph), run_second)
 
     def run_second() -> Value:
-        return _by_plan(code, cases[1].program) if cases[1:] else code.constant(0, "i32")
+        return _by_plan(code, cases[1]) if cases[1:] else code.constant(0, "i32")
 
     is_unusual = code.broken(cases[0].conditions)
-    failure = _either(code, is_unusual, lambda: _aside(code, others), lambda: _run(code, cases[0].program))
+    failure = _either(code, is_unusual, lambda: _aside(code, others), lambda: _run(code, cases[0]))
     if not graph.status:
         return failure
     status = code.load(code.offset(Value(code, "%arguments", "ptr"), 1 + _tensors(graph), "ptr"), "ptr")
@@ -169,32 +172,32 @@ def _refuse(code: Code, name: str, graph: Graph) -> Value:
     return code.constant(failures.SIZES_FAILURE, "i32")
 
 
-def _run(code: Code, program: Program) -> Value:
+def _run(code: Code, case: Case) -> Value:
     """A small call skips the plan, which would take longer than its steps."""
-    arguments, needed = Value(code, "%arguments", "ptr"), program.shared_bytes + program.private_bytes
+    program, arguments = case.program, Value(code, "%arguments", "ptr")
+    needed = program.shared_bytes + program.private_bytes
 
     def directly() -> Value:
         shared = code.stack(f"[{STACK_BYTES} x i8]", ALIGNMENT) if needed != 0 else arguments
         private, alone = code.offset(shared, program.shared_bytes, "i8"), [code.constant(n, "i64") for n in (0, 1)]
-        for step in program.steps:
-            code.invoke(f"@{step.name}", [arguments, shared, private, *alone, Value(code, "null", "ptr")])
+        for step in case.functions:
+            code.invoke(f"@{step.function}", [arguments, shared, private, *alone, Value(code, "null", "ptr")])
         return code.constant(0, "i32")
 
-    if any(step.places for step in program.steps):  # only the plan has those
-        return _aside(code, lambda: _by_plan(code, program))
+    if any(step.places for step in case.functions):  # only the plan has those
+        return _aside(code, lambda: _by_plan(code, case))
     is_small = (as_value(code, program.shared_ticks) < LAUNCH_TICKS) & (as_value(code, needed) <= STACK_BYTES)
-    return _either(code, is_small, directly, lambda: _aside(code, lambda: _by_plan(code, program)))
+    return _either(code, is_small, directly, lambda: _aside(code, lambda: _by_plan(code, case)))
 
 
-def _by_plan(code: Code, program: Program) -> Value:
-    places: list[int] = []
-    table = code.stack(f"[{plan.size_of(len(program.steps), sum(len(x.places) for x in program.steps))} x i8]")
-    sizes = (program.shared_bytes, program.private_bytes)
-    words: list[Index] = [*plan.Header(*sizes, program.threads, program.worthwhile_threads, len(program.steps))]
-    for step in program.steps:
-        distance = Value(code, f"@{step.name}", "ptr").convert("ptrtoint", "i64") - table.convert("ptrtoint", "i64")
-        words += [distance, step.threads, step.pieces, plan.size_of(len(program.steps), len(places))]
-        places += step.places
+def _by_plan(code: Code, case: Case) -> Value:
+    places = [place for x in case.functions for place in x.places]
+    table = code.stack(f"[{plan.size_of(len(case.functions), len(places))} x i8]")
+    words: list[Index] = [*entry_points.header_of(case.program)]
+    steps = entry_points.planned_steps(case.program, case.functions, [0] * len(case.functions))
+    for x, step in zip(case.functions, steps):
+        distance = Value(code, f"@{x.function}", "ptr").convert("ptrtoint", "i64") - table.convert("ptrtoint", "i64")
+        words += [distance, *step[1:]]
     for position, word in enumerate([*words, *places]):
         code.store(code.offset(table, position, "i64"), as_value(code, word))
     return code.invoke("@follow", [table, Value(code, "%arguments", "ptr")], "i32") * failures.MEMORY_FAILURE

@@ -1,6 +1,8 @@
 """The CPUs that kernels are built for."""
 
+import contextlib
 import os
+from pathlib import Path
 
 from kbuild.compiler.llvm.target import Target
 
@@ -39,13 +41,22 @@ def host() -> Target:
     if HOST_ARCH == "aarch64":
         features = tuple(name for name in features if not name.startswith(("sve", "sme")))
     overrides = found.flatten() + f",{_NO_SVE}" * (HOST_ARCH == "aarch64")
-    return Target(HOST_ARCH, llvm.get_host_cpu_name(), features, overrides.lstrip(","))
+    return Target(HOST_ARCH, llvm.get_host_cpu_name(), features, overrides.lstrip(","), caches=_host_caches())
+
+
+def _host_caches() -> tuple[int, int]:
+    """See `Target.caches`."""
+    sizes = {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        with contextlib.suppress(OSError, ValueError):  # a virtual machine may hide them
+            sizes[int((folder / "level").read_text())] = int((folder / "size").read_text().rstrip("K\n")) << 10
+    return sizes.get(2, 0), sizes.get(3, 0)
 
 
 def host_fingerprint() -> str:
     """Changes whenever `host()` does, without the cost of loading LLVM."""
     wanted = ("vendor_id", "cpu family", "model", "stepping", "flags", "Features", "CPU implementer", "CPU part")
-    facts = [HOST_ARCH]
+    facts = [HOST_ARCH, str(_host_caches())]
     with open("/proc/cpuinfo") as lines:
         for line in lines:
             name, _, value = line.partition(":")

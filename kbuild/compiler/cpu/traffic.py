@@ -5,9 +5,8 @@ import math
 from kbuild.compiler.ir.layout import Access
 from kbuild.compiler.ir.nest import Nest
 from kbuild.compiler.ir.nodes import Buffer
+from kbuild.compiler.llvm.target import Target
 from kbuild.description.sizes import smaller
-
-LAST_CACHE_BYTES = 28 << 20  # past this, a result would be out of the cache before the next kernel read it
 
 
 def accesses(nest: Nest) -> list[tuple[Buffer, Access]]:
@@ -24,6 +23,6 @@ def moved_bytes(nest: Nest) -> int:
     return sum(touched_bytes(nest, *access) for access in accesses(nest))
 
 
-def outgrows_cache(nest: Nest) -> int:
-    """1 or 0."""
-    return smaller(1, moved_bytes(nest) // LAST_CACHE_BYTES)
+def outgrows_cache(nest: Nest, target: Target) -> int:
+    """1 if a result would be out of the cache before the next kernel read it, and else 0."""
+    return smaller(1, moved_bytes(nest) // target.last_cache_bytes)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from kbuild.description.sizes import divides, hint, split, surely_at_least
+from kbuild.description.sizes import differs, divides, hint, split, surely_at_least
 
 
 def dense_strides(shape: Sequence[int]) -> list[int]:
@@ -12,6 +12,13 @@ def dense_strides(shape: Sequence[int]) -> list[int]:
     for axis in range(len(shape) - 1, 0, -1):
         strides[axis - 1] = strides[axis] * shape[axis]
     return strides
+
+
+def broadcast_strides(source: Sequence[int], shape: Sequence[int]) -> list[int]:
+    """An unknown extent that meets another may turn out to be a 1, so its stride depends on the call."""
+    axes = zip(source, shape[len(shape) - len(source) :], dense_strides(source))
+    own = [stride * (extent != 1 if extent == wanted else differs(extent, 1)) for extent, wanted, stride in axes]
+    return [0] * (len(shape) - len(source)) + own
 
 
 def outer_extents(extents: Sequence[int], parts: int) -> list[int] | None:

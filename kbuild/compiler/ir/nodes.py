@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kbuild.compiler.ir.layout import Layout
+from kbuild.compiler.ir.sweeps import Sweep
 from kbuild.description.dtypes import DType, Number
 from kbuild.description.sizes import hint
 
@@ -76,7 +77,7 @@ class Contraction(NamedTuple):
         return Contraction(*left, *right, hint(self.columns), self.b_panel)
 
 
-Operation = Contraction | Scan | Scatter
+Operation = Contraction | Scan | Scatter | Sweep
 
 
 @dataclass(eq=False, slots=True)

@@ -21,7 +21,7 @@ class Routine:
     right_repeats: bool = False  # in a tile: the right operand may be the one that the last tile had
 
 
-Loops = Nest | Routine
+Part = Nest | Routine
 
 
 class Overlap(NamedTuple):
@@ -51,16 +51,16 @@ class Tiled:
     No tile reads what another writes.
     """
 
-    body: Sequence[Loops]
+    body: Sequence[Part]
     tiles: int
     local: frozenset[Buffer]  # only the body uses these, so a thread needs room for just one tile of each
     overlap: Overlap | None = None
 
 
-Stage = Loops | Tiled
+Stage = Part | Tiled
 
 
-def body_of(stage: Stage) -> Sequence[Loops]:
+def body_of(stage: Stage) -> Sequence[Part]:
     return stage.body if isinstance(stage, Tiled) else [stage]
 
 
@@ -119,7 +119,7 @@ def signature(stage: Stage) -> Hashable:
         stores = tuple((place[x.term], of_buffer(x.buffer), x.access, x.reduction) for x in nest.stores)
         return tuple(nest.extents), nest.in_place, terms, stores
 
-    def of_part(x: Loops) -> Hashable:
+    def of_part(x: Part) -> Hashable:
         own = (x.operation, x.right_repeats, *map(of_buffer, (*x.operands, x.result))) if isinstance(x, Routine) else ()
         return own, tuple(map(of_nest, nests_of(x)))
 

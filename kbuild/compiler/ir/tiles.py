@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from kbuild.compiler.ir.layout import Access, Layout, dense_strides, outer_extents
 from kbuild.compiler.ir.nest import Nest, Store
 from kbuild.compiler.ir.nodes import Buffer, Contraction
-from kbuild.compiler.ir.stages import Loops, Overlap, Routine, nests_of
+from kbuild.compiler.ir.stages import Overlap, Part, Routine, nests_of
 from kbuild.compiler.ir.terms import Iota, Load, Term
 from kbuild.description.sizes import common_divisor, divides, larger, smaller, surely_at_least
 
@@ -23,7 +23,7 @@ def outer_loops(nest: Nest) -> Sequence[int]:
     return nest.extents[: next(unlike, None)]
 
 
-def can_cut(stage: Loops, tiles: int) -> bool:
+def can_cut(stage: Part, tiles: int) -> bool:
     if any(outer_extents(outer_loops(nest), tiles) is None for nest in nests_of(stage)):
         return False
     if isinstance(stage, Nest):
@@ -42,7 +42,7 @@ def _right_rows(shape: Contraction) -> Axes:
     return (*shape.b_batches.axes, (shape.a_rows.size, 0))
 
 
-def grains(stage: Loops) -> Iterator[tuple[Buffer, int]]:
+def grains(stage: Part) -> Iterator[tuple[Buffer, int]]:
     """For each access: with any number of tiles that divides this, tile `n` stays in the `n`th part of the buffer."""
     product = None
     if isinstance(stage, Routine) and isinstance(shape := stage.operation, Contraction):
@@ -72,7 +72,7 @@ def _grain(buffer: Buffer, outer: Axes, inner: Axes, offset: int) -> int:
     return parts
 
 
-def one_tile(stage: Loops, tiles: int, window: Window) -> Loops:
+def one_tile(stage: Part, tiles: int, window: Window) -> Part:
     """The stage's loops for any one tile."""
     if isinstance(stage, Nest):
         return _tile_of_nest(stage, tiles, window)
@@ -92,7 +92,7 @@ def one_tile(stage: Loops, tiles: int, window: Window) -> Loops:
     )
 
 
-def can_overlap(stage: Loops, overlap: Overlap) -> bool:
+def can_overlap(stage: Part, overlap: Overlap) -> bool:
     """Each batch's rows must be one loop. Two threads may write a shared row, so no total may grow in memory."""
     for nest in nests_of(stage):
         taken = outer_extents(outer_loops(nest), overlap.all_rows)
@@ -110,7 +110,7 @@ def can_overlap(stage: Loops, overlap: Overlap) -> bool:
     return [extent for extent, _ in shape.a_rows.axes] == [overlap.rows]
 
 
-def one_overlapping_tile(stage: Loops, overlap: Overlap, window: Window) -> Loops:
+def one_overlapping_tile(stage: Part, overlap: Overlap, window: Window) -> Part:
     def starts(batches: Axes, row_stride: int) -> Layout:
         return _joined(batches, [(overlap.per_batch, overlap.step * row_stride)])
 
@@ -179,13 +179,13 @@ def with_partial_results(whole: Nest, tiles: int) -> tuple[Nest, Nest]:
         for x in nest.reductions
     ]
     first = Nest(nest.extents, nest.terms, [*(x for x in nest.stores if not x.reduction), *partial])
-    return first, combining_nest([x.buffer for x in partial], nest.reductions)
+    return first, combining_nest([x.buffer for x in partial], [(x.buffer, x.reduction) for x in nest.reductions])
 
 
-def combining_nest(partials: Sequence[Buffer], results: Sequence[Store]) -> Nest:
-    """Reduces buffers of [parts, size] into the results, of `size`."""
-    size = results[0].buffer.size
+def combining_nest(partials: Sequence[Buffer], results: Sequence[tuple[Buffer, str]]) -> Nest:
+    """Reduces buffers of [parts, size] into the results, of `size`, each by its reduction."""
+    size = results[0][0].size
     parts = partials[0].size // size
     extents, along, into = ([parts, size], (size, 1), (0, 1)) if size != 1 else ([parts], (1,), (0,))
     terms: list[Term] = [Load(buffer, Access(0, along)) for buffer in partials]
-    return Nest(extents, terms, [Store(x, to.buffer, Access(0, into), to.reduction) for x, to in zip(terms, results)])
+    return Nest(extents, terms, [Store(x, to, Access(0, into), op) for x, (to, op) in zip(terms, results)])

@@ -264,6 +264,11 @@ class Code:
         word = operand if isinstance(operand, Value) else self.constant(operand, "i64")
         return self.emit(f"atomicrmw {operation} {pointer}, {word} acq_rel", "i64")
 
+    def replace_zero(self, pointer: Value, word: Value) -> Value:
+        """Atomically stores the word if 0 is there, and gives what was there."""
+        pair = self.emit(f"cmpxchg {pointer}, i64 0, {word} acq_rel acquire", "{ i64, i1 }")
+        return self.emit(f"extractvalue {pair}, 0", "i64")
+
     def pack(self, scalars: Sequence[Value], lanes: int) -> Value:
         """A vector that starts with these scalars, and repeats the first in the other lanes."""
         vector = scalars[0].splat(lanes)

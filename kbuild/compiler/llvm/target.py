@@ -9,6 +9,7 @@ class Target(NamedTuple):
     features: tuple[str, ...]  # what a kernel may use; for a named CPU, the main ones
     overrides: str = ""  # LLVM's feature string, for a host that may lack some of its model's features
     fast_math: bool = False
+    caches: tuple[int, int] = (0, 0)  # the bytes of the second level and of the last; 0 if unknown
 
     @property
     def triple(self) -> str:
@@ -24,8 +25,14 @@ class Target(NamedTuple):
 
     @property
     def cache_bytes(self) -> int:
-        """A share of the second level of the cache, which is at least 1 MiB wherever there is AVX-512."""
-        return 1 << (19 if self.vector_bytes == 64 else 18)
+        """The share of the second level of the cache that one loop can count on. AVX-512 comes with at least 1 MiB."""
+        whole = self.caches[0] or 1 << (20 if self.vector_bytes == 64 else 19)
+        return min(max(whole // 2, 1 << 17), 1 << 20)
+
+    @property
+    def last_cache_bytes(self) -> int:
+        """Likewise of the last level. What a large one has beyond 32 MiB serves many other cores."""
+        return min(max(self.caches[1] or 32 << 20, 8 << 20), 32 << 20) * 7 // 8
 
     @property
     def has_fast_masks(self) -> bool:

@@ -8,7 +8,7 @@ from kbuild.compiler.ir import nodes
 from kbuild.compiler.ir.layout import Layout
 from kbuild.compiler.ir.nest import Nest, NotAffineError, Sink, build_nest
 from kbuild.compiler.ir.nodes import Buffer, Dataflow, Node
-from kbuild.compiler.ir.stages import Loops, Routine
+from kbuild.compiler.ir.stages import Part, Routine
 from kbuild.compiler.passes.costs import CostModel
 from kbuild.compiler.passes.groups import Group, Reads, cuts_of, judge
 from kbuild.compiler.passes.materialise import materialise
@@ -56,7 +56,7 @@ class Fusion:
         self.stages = list(self._stage_of.values())  # each after those that it reads
         self.last_copies = [build_nest([sink], _memory_of) for sink in late]
 
-    def refusals(self) -> Iterator[tuple[Loops, Loops, str]]:
+    def refusals(self) -> Iterator[tuple[Part, Part, str]]:
         """Each producer and consumer that do not share a nest, and why."""
         for group, stage in self._stage_of.items():
             for producer in group.before:
@@ -112,7 +112,7 @@ class Fusion:
     def _is_internal(self, node: Node, group: Group) -> bool:
         return self._buffers[node].is_scratch and all(reader.current() is group for reader in self._readers[node])
 
-    def _build(self, group: Group) -> Loops | None:
+    def _build(self, group: Group) -> Part | None:
         product = group.routine
         internal = {self._buffers[node] for node in group.computed if self._is_internal(node, group)}
         sinks = [sink for sink in group.sinks if sink.buffer not in internal]

@@ -105,7 +105,7 @@ def _obstacle(a: Group, b: Group) -> str:
     if not (routine := a.routine or b.routine):
         return ""
     if (a.routine and b.routine) or not isinstance(routine.operation, Contraction):
-        return "a product, scan or scatter has loops of its own"
+        return "a product, scan, scatter or attention has loops of its own"
     if a.reduction or b.reduction or a.in_place or b.in_place:
         return "a product's epilogue can neither reduce nor write into an input"
     if not surely_at_least(routine.operation.a_depth.size, 1):

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from kbuild.compiler.ir import nodes
-from kbuild.compiler.ir.layout import Access, Layout, SplitNeededError, dense_strides
+from kbuild.compiler.ir.layout import Access, Layout, SplitNeededError, broadcast_strides, dense_strides
 from kbuild.compiler.ir.nodes import Buffer, Contraction, Dataflow, Node, Result
 from kbuild.compiler.ir.reductions import WITHOUT_NAN, identity_of
 from kbuild.compiler.ir.weights import is_short_float
 from kbuild.description.dtypes import FLOAT32, PART_OF, DType, Number
 from kbuild.description.graph import ELEMENTWISE, REDUCTIONS, Graph, Op, Shape, Tensor
-from kbuild.description.sizes import differs, hint, spelled_out
+from kbuild.description.sizes import hint, spelled_out
 
 _PANEL_WIDTHS = (16, 32)
 
@@ -29,13 +29,6 @@ def _part_layouts(tensor: Tensor) -> list[Layout]:
     if tensor.dtype.kind == "c":
         return [Layout.of([tensor.size], [2], part) for part in (0, 1)]
     return [Layout.dense(tensor.size)]
-
-
-def _broadcast_strides(source: Shape, shape: Shape) -> list[int]:
-    """An unknown extent that meets another may turn out to be a 1, so its stride depends on the call."""
-    axes = zip(source, shape[len(shape) - len(source) :], dense_strides(source))
-    own = [stride * (extent != 1 if extent == wanted else differs(extent, 1)) for extent, wanted, stride in axes]
-    return [0] * (len(shape) - len(source)) + own
 
 
 class _Lowering:
@@ -101,7 +94,7 @@ class _Lowering:
         return self._kept(nodes.View(source.dtype, size, (source,), layout))
 
     def _broadcast(self, node: Node, source: Shape, shape: Shape) -> Node:
-        return node if source == shape else self._view(node, Layout.of(shape, _broadcast_strides(source, shape)))
+        return node if source == shape else self._view(node, Layout.of(shape, broadcast_strides(source, shape)))
 
     def _lower(self, op: Op) -> Sequence[Node]:
         output, name = op.output, op.name
@@ -117,7 +110,7 @@ class _Lowering:
             return [self._kept(nodes.Iota(dtype, size, ()))]
         if name in REDUCTIONS:
             return [self._reduce(name, self._real(op.inputs[0]), op.inputs[0].shape, output.shape)]
-        if name in ("MatMul", "ScatterAdd", "CumSum", "CumProd"):
+        if name in ("MatMul", "ScatterAdd", "CumSum", "CumProd", "Sweep"):
             return [self._routine(op)]
         if name == "Gather":
             return [self._gather(op, part) for part in self._parts_of(op.inputs[0])]
@@ -180,7 +173,7 @@ class _Lowering:
             return self._constant(identity_of(name, x.dtype), x.dtype, size)
         if x.size == size:
             return x
-        layout = Layout.of(source, _broadcast_strides(shape, source))
+        layout = Layout.of(source, broadcast_strides(shape, source))
         if x.dtype.kind == "f" and name in WITHOUT_NAN and _is_never_nan(x):
             name = WITHOUT_NAN[name]
         return self._kept(nodes.Reduce(x.dtype, size, (x,), name, layout))
@@ -189,7 +182,9 @@ class _Lowering:
         operands = tuple(map(self._real, op.inputs))
         shape, dtype, size = op.output.shape, op.output.dtype, op.output.size
         operation: nodes.Operation
-        if op.name == "ScatterAdd":
+        if op.name == "Sweep":
+            operation = op.attrs["sweep"]
+        elif op.name == "ScatterAdd":
             if not operands[1].size:
                 return operands[0]
             operation = nodes.Scatter(shape[0], shape[1], operands[1].size)
@@ -297,7 +292,7 @@ def _operand(
     With `widens`, it also reads 16-bit floats as they are.
     """
     whole = (*batches, *shape[-2:])
-    extents, strides = list(whole), _broadcast_strides(shape, whole)
+    extents, strides = list(whole), broadcast_strides(shape, whole)
     parts, offset = [*[0] * len(batches), 1, 2], 0  # whether each dimension is of the batches, rows or columns
 
     def here() -> _Operand:

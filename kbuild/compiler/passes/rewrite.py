@@ -30,13 +30,32 @@ def rewrite(graph: Graph, fast_math: bool = False) -> Graph:
     return _Reciprocals(graph).run() if fast_math and "Div" in names else graph
 
 
+def simplified(graph: Graph) -> Graph:
+    """With no op that is not needed, and no reshape of a reshape."""
+    return without_unused_ops(_JoinReshapes(graph).run())
+
+
+def without_unused_ops(graph: Graph) -> Graph:
+    needed = {x.id for x in graph.results}
+    for op in reversed(graph.ops):
+        if op.output.id in needed:
+            needed.update(x.id for x in op.inputs)
+    return graph._replace(ops=tuple(op for op in graph.ops if op.output.id in needed))
+
+
+def builder_after(graph: Graph) -> Builder:
+    """One whose tensors' ids are not the graph's."""
+    tensors = (*graph.inputs, *(x for op in graph.ops for x in (*op.inputs, op.output)), *graph.writes.values())
+    results = (x for output in graph.outputs for x in output if x)
+    return Builder(first_id=1 + max(x.id for x in (*tensors, *results)))
+
+
 def _at_readers_extents(graph: Graph) -> Graph:
     """Computes an elementwise op over its readers' unknown extents, which its own either equal or are broadcast to.
 
     Then only what is loaded may be broadcast, and a chain of such ops is one loop.
     """
-    results = (*graph.writes.values(), *(source for _, source in graph.outputs if source))
-    wanted: dict[int, Shape] = {x.id: x.shape for x in results}
+    wanted: dict[int, Shape] = {x.id: x.shape for x in graph.results}
     ops = []
     for op in reversed(graph.ops):
         if op.name in ELEMENTWISE:
@@ -57,9 +76,7 @@ class _Rewriter:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        tensors = (*graph.inputs, *(x for op in graph.ops for x in (*op.inputs, op.output)), *graph.writes.values())
-        results = (x for output in graph.outputs for x in output if x)
-        self.b = Builder(first_id=1 + max(x.id for x in (*tensors, *results)))
+        self.b = builder_after(graph)
         self._replaced: dict[int, Tensor] = {}
 
     def run(self) -> Graph:
@@ -84,6 +101,12 @@ class _Rewriter:
 
     def improve(self, op: Op) -> Tensor | None:
         raise NotImplementedError
+
+
+class _JoinReshapes(_Rewriter):
+    def improve(self, op: Op) -> Tensor | None:
+        earlier = op.name == "Reshape" and self.made_by("Reshape", op.inputs[0])
+        return self.b.reshape(earlier.inputs[0], op.output.shape) if earlier else None
 
 
 class _BroadcastLate(_Rewriter):

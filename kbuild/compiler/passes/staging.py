@@ -8,12 +8,13 @@ from kbuild.compiler.passes.costs import CostModel
 from kbuild.compiler.passes.fusion import Fusion
 from kbuild.compiler.passes.hazards import overwritten_too_soon
 from kbuild.compiler.passes.ordering import order
-from kbuild.compiler.passes.tiling import tile
+from kbuild.compiler.passes.tiling import Refusals, tile
 
 
 class Staging(NamedTuple):
     levels: list[list[Stage]]  # the stages of one level can run side by side
     fusion: Fusion
+    tile_refusals: Refusals
 
 
 def plan_stages(dataflow: Dataflow, costs: CostModel) -> Staging:
@@ -25,8 +26,9 @@ def plan_stages(dataflow: Dataflow, costs: CostModel) -> Staging:
             assert not isolated.issuperset(fusion.culprits)
             isolated.update(fusion.culprits)
             continue
-        levels = order(tile(fusion.stages, fusion.last_copies, costs))
+        tiled, refusals = tile(fusion.stages, fusion.last_copies, costs)
+        levels = order(tiled)
         if not (overwritten := overwritten_too_soon(levels)):
-            return Staging([*levels, list(fusion.last_copies)] if fusion.last_copies else levels, fusion)
+            return Staging([*levels, list(fusion.last_copies)] if fusion.last_copies else levels, fusion, refusals)
         assert not deferred.issuperset(overwritten)
         deferred.update(overwritten)

@@ -6,14 +6,14 @@ A softmax, a norm, attention, a padded convolution and a product with a prologue
 import functools
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Self
 
 from kbuild.compiler.ir import tiles
 from kbuild.compiler.ir.layout import outer_extents
 from kbuild.compiler.ir.nest import Nest
 from kbuild.compiler.ir.nodes import Buffer, Contraction
-from kbuild.compiler.ir.stages import Loops, Overlap, Routine, Stage, Tiled, buffers_of, points_of, reads_of, writes_of
+from kbuild.compiler.ir.stages import Overlap, Part, Routine, Stage, Tiled, buffers_of, points_of, reads_of, writes_of
 from kbuild.compiler.passes.costs import CostModel
 from kbuild.compiler.passes.merge_graph import Vertex
 from kbuild.description.sizes import common_divisor, divides, divisors, hint, is_known, surely_at_least
@@ -28,11 +28,13 @@ _MOST_ROWS, _ROWS_IN_REGISTERS = 192, 6  # of a product in a tile; with no divis
 _NEIGHBOURS = 3
 _MOST_REREADS = 4  # bytes of matrices that all the tiles read, for each byte saved
 
+Refusals = Callable[[], Iterable[tuple[Part, Part, str]]]  # each producer and consumer that share no tiles, and why
+
 
 class _Candidate(Vertex):
     """Stages that may become one `Tiled`."""
 
-    def __init__(self, producers: Iterable[Self], stage: Loops) -> None:
+    def __init__(self, producers: Iterable[Self], stage: Part) -> None:
         super().__init__(producers)
         self.body = [stage]
         self.reads, self.writes = {buffer for buffer, _ in reads_of(stage)}, set(writes_of(stage))
@@ -58,14 +60,14 @@ class _Candidate(Vertex):
         self.largest, self.matrix_bytes = max(self.largest, other.largest), self.matrix_bytes + other.matrix_bytes
 
 
-def _matrix_bytes(stage: Loops) -> int:
+def _matrix_bytes(stage: Part) -> int:
     """Of a product's right operand, which every row of a tile meets."""
     if isinstance(stage, Routine) and isinstance(stage.operation, Contraction):
         return hint(stage.operation.a_depth.size * stage.operation.columns) * stage.result.dtype.size
     return 0
 
 
-def _overlap_for(stage: Loops) -> Overlap | None:
+def _overlap_for(stage: Part) -> Overlap | None:
     if not isinstance(stage, Routine) or not isinstance(shape := stage.operation, Contraction):
         return None
     batches, rows = shape.a_batches.size, shape.a_rows.size
@@ -85,7 +87,7 @@ def _tiles_of(count: int, overlap: Overlap | None) -> int:
     return overlap.batches * overlap.per_batch if overlap and count == overlap.all_rows else count
 
 
-def _tile_counts(stage: Loops, is_small: bool) -> list[int]:
+def _tile_counts(stage: Part, is_small: bool) -> list[int]:
     if isinstance(stage, Nest):
         counts = [n for n in divisors(math.prod(tiles.outer_loops(stage))) if hint(n) >= _LEAST_TILES]
         return [n for n in counts if tiles.can_cut(stage, n) and (is_small or _is_still_fast(stage, n))]
@@ -119,15 +121,17 @@ def _common_counts(a: _Candidate, b: _Candidate) -> list[int]:
 
 def _judge(a: _Candidate, b: _Candidate, costs: CostModel) -> float | str:
     """The bytes that would stay in the cache, or why the two stay apart."""
-    if not a.counts or not b.counts or len(a.body) + len(b.body) > _MOST_STAGES:
-        return "no tiles"
+    if not a.counts or not b.counts:
+        return "one cannot be cut into enough tiles of a useful size"
+    if len(a.body) + len(b.body) > _MOST_STAGES:
+        return "the chain would be too long"
     shared = [x for x, grain in b.grains.items() if hint(common_divisor(grain, a.grains.get(x, 1))) >= _LEAST_TILES]
     saved = sum(hint(buffer.nbytes) for buffer in shared if _is_large(buffer))
     # A small stage, such as the root of each row's variance, saves nothing itself but lies between two that do.
     if not saved and not (shared and b.is_small and not a.is_small and a in b.before):
-        return "nothing is saved"
+        return "what they share stays in the cache anyway, or is not passed on tile by tile"
     if not (counts := _common_counts(a, b)):
-        return "no tiles"
+        return "no number of tiles suits both"
     tiles = hint(_tiles_of(counts[-1], a.overlap or b.overlap))
     largest, matrices = max(a.largest, b.largest), a.matrix_bytes + b.matrix_bytes
     # What would go out to memory, such as attention's scores, is worth tiles that only the last cache holds.
@@ -136,12 +140,12 @@ def _judge(a: _Candidate, b: _Candidate, costs: CostModel) -> float | str:
     return saved if max(largest // tiles, matrices) <= room else "a tile or its matrices do not fit the cache"
 
 
-def tile(stages: Sequence[Loops], later: Sequence[Loops], costs: CostModel) -> list[Stage]:
+def tile(stages: Sequence[Part], later: Sequence[Part], costs: CostModel) -> tuple[list[Stage], Refusals]:
     """`stages` and the result have each stage after those that it reads. `later` run after them all, and stay whole."""
     if len(stages) < 2 or not costs.cache_bytes or all(_is_cached(stage) for stage in stages):
-        return list(stages)
+        return list(stages), list
     if not all(surely_at_least(points_of(stage), 1) for stage in stages):  # an empty stage has a guard of its own
-        return list(stages)
+        return list(stages), list
     writers: dict[Buffer, list[_Candidate]] = defaultdict(list)
     readers: dict[Buffer, deque[_Candidate]] = defaultdict(lambda: deque(maxlen=_NEIGHBOURS))
     users = Counter(buffer for stage in later for buffer in buffers_of(stage))
@@ -159,17 +163,26 @@ def tile(stages: Sequence[Loops], later: Sequence[Loops], costs: CostModel) -> l
         candidate.merge_greedily(neighbours, functools.partial(_judge, costs=costs))
     position = {stage: number for number, stage in enumerate(stages)}
     tiled: list[Stage] = []
-    for candidate in sorted((x for x in candidates if not x.merged_into), key=lambda x: x.level):
+    candidates = sorted((x for x in candidates if not x.merged_into), key=lambda x: x.level)
+    for candidate in candidates:
         candidate.body.sort(key=position.__getitem__)
         tiled += _as_tiled(candidate, users) if len(candidate.body) > 1 else candidate.body
-    return tiled
+    return tiled, functools.partial(_refusals, candidates, costs)
+
+
+def _refusals(candidates: Sequence[_Candidate], costs: CostModel) -> Iterator[tuple[Part, Part, str]]:
+    for consumer in candidates:
+        for producer in (x for x in consumer.before if any(map(_is_large, x.writes & consumer.reads))):
+            verdict = _judge(producer, consumer, costs)
+            reason = verdict if isinstance(verdict, str) else "another stage has to run between them"
+            yield producer.body[-1], consumer.body[0], reason
 
 
 def _is_large(buffer: Buffer) -> bool:
     return hint(buffer.nbytes) >= _LARGE_BYTES
 
 
-def _is_cached(stage: Loops) -> bool:
+def _is_cached(stage: Part) -> bool:
     return not any(map(_is_large, buffers_of(stage)))
 
 
@@ -181,7 +194,7 @@ def _as_tiled(candidate: _Candidate, users: Counter[Buffer]) -> list[Stage]:
     local = frozenset(x for x in candidate.writes if x.is_scratch and inside[x] == users[x])
     if (overlap := candidate.overlap) and count == overlap.all_rows:
         return [Tiled(candidate.body, _tiles_of(count, overlap), local, overlap)]
-    body: list[Loops] = []
+    body: list[Part] = []
     combining: list[Stage] = []
     for stage in candidate.body:
         if isinstance(stage, Nest) and 0 in stage.reduced:

@@ -1,10 +1,10 @@
 """What the schedules of nests share: the vector width, the cost model, and reductions in two steps."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from kbuild.compiler.cpu.emit_loops import TiledLoops, Tiling
-from kbuild.compiler.cpu.frame import Task
+from kbuild.compiler.cpu.nest_loops import NestLoops, Tiling
+from kbuild.compiler.cpu.program import Task
 from kbuild.compiler.cpu.traffic import accesses, moved_bytes, outgrows_cache, touched_bytes
 from kbuild.compiler.ir import terms
 from kbuild.compiler.ir.layout import Access, dense_strides
@@ -15,6 +15,7 @@ from kbuild.compiler.llvm.target import Target
 from kbuild.description.graph import TRANSCENDENTAL
 from kbuild.description.sizes import common_divisor, divides, hint, is_known, smaller
 
+NOT_A_NEST = "it is not a single nest"
 BLOCK = 8192  # elements: enough to hide the cost of finding a block, and few enough to share out evenly
 _CACHED_BYTES = 1 << 17
 _BYTES_PER_CYCLE = 16
@@ -49,7 +50,7 @@ def streamed_stores(nest: Nest, width: int, target: Target) -> list[Store]:
     """For loops in memory order: the results that are best written past the cache, so that they are not read first."""
     if target.arch != "x86_64" or hint(nest.size) < 1 << 19 or hint(nest.extents[-1]) < width:
         return []
-    if nest.may_be_empty or outgrows_cache(nest) == 0:
+    if nest.may_be_empty or outgrows_cache(nest, target) == 0:
         return []
     dense, read = tuple(dense_strides(nest.extents)), {term.buffer for term in nest.loads}
     row = common_divisor(width, nest.extents[-1]) if len(nest.extents) > 1 else width
@@ -93,7 +94,7 @@ def estimate(nest: Nest, tiling: Tiling, target: Target) -> float:
 def tasks_for(nest: Nest, tiling: Tiling, target: Target, extra_cycles: float = 0) -> list[Task]:
     """One task, or where a reduced dimension is tiled, one for partial results and those that combine them."""
     cycles = estimate(nest, tiling, target) + extra_cycles
-    loops = TiledLoops(nest, tiling)
+    loops = NestLoops(nest, tiling)
     parts = math.prod(tiles for (dim, _), tiles in zip(tiling.grid, loops.tile_counts) if dim in nest.reduced)
     if parts == 1:
         return [loops.task(cycles)]
@@ -103,8 +104,8 @@ def tasks_for(nest: Nest, tiling: Tiling, target: Target, extra_cycles: float = 
         for store in nest.reductions
     ]
     first = Nest(nest.extents, nest.terms, [*(x for x in nest.stores if not x.reduction), *partial], nest.in_place)
-    second = combining_nest([store.buffer for store in partial], nest.reductions)
-    return [TiledLoops(first, tiling).task(cycles), _combine(second, target)]
+    results = [(store.buffer, store.reduction) for store in nest.reductions]
+    return [NestLoops(first, tiling).task(cycles), combining_task([store.buffer for store in partial], results, target)]
 
 
 def if_long_enough(task: Task, nest: Nest, least: Mapping[int, int], target: Target) -> list[Task]:
@@ -116,11 +117,13 @@ def if_long_enough(task: Task, nest: Nest, least: Mapping[int, int], target: Tar
     return [task.only_if(suits), plain._replace(cycles=0).only_if(1 - suits)]
 
 
-def _combine(nest: Nest, target: Target) -> Task:
+def combining_task(partials: Sequence[Buffer], results: Sequence[tuple[Buffer, str]], target: Target) -> Task:
+    """See `combining_nest`."""
+    nest = combining_nest(partials, results)
     dim = len(nest.extents) - 1
     width = vector_width(nest, dim, target)
     grid = [(1, round_up(BLOCK // hint(nest.extents[0]) + 1, width))] if dim else []
-    return TiledLoops(nest, Tiling(grid, [1, 0] if dim else [0], dim, width)).task(
+    return NestLoops(nest, Tiling(grid, [1, 0] if dim else [0], dim, width)).task(
         hint(nest.size) * len(nest.stores) / 4
     )
 

@@ -2,21 +2,31 @@
 
 import math
 
-from kbuild.compiler.cpu.emit_loops import Tiling
-from kbuild.compiler.cpu.frame import Task
-from kbuild.compiler.cpu.schedules.common import BLOCK, cover, round_up, streamed_stores, tasks_for, vector_width
+from kbuild.compiler.cpu.nest_loops import Tiling
+from kbuild.compiler.cpu.program import Task
+from kbuild.compiler.cpu.schedules.common import (
+    BLOCK,
+    NOT_A_NEST,
+    cover,
+    round_up,
+    streamed_stores,
+    tasks_for,
+    vector_width,
+)
+from kbuild.compiler.cpu.schedules.context import Context
 from kbuild.compiler.ir.nest import Nest
 from kbuild.compiler.ir.stages import Stage
-from kbuild.compiler.llvm.target import Target
 
 _FEW_RESULTS = 16
 
 
-def schedule(stage: Stage, target: Target) -> list[Task] | None:
-    if not isinstance(stage, Nest) or len(stage.extents) - 1 not in stage.reduced:
-        return None
+def schedule(stage: Stage, context: Context) -> list[Task] | str:
+    if not isinstance(stage, Nest):
+        return NOT_A_NEST
+    if len(stage.extents) - 1 not in stage.reduced:
+        return "it keeps its last axis"
     last, likely = stage.reduced[-1], stage.likely
-    width = vector_width(stage, last, target)
+    width = vector_width(stage, last, context.target)
     length = math.prod(likely.extents[dim] for dim in stage.reduced)
     grid, loops = cover(stage, stage.kept, length)
     if likely.size < _FEW_RESULTS * length and length > 8 * BLOCK:
@@ -25,5 +35,5 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
         tile = -(-likely.extents[longest] // min(256, length // (2 * BLOCK)))
         tile = round_up(tile, width) if longest == last else tile
         grid, loops = sorted([*((dim, 1) for dim in stage.kept), (longest, tile)]), []
-    streamed = streamed_stores(stage, width, target) if stage.reduced[0] >= len(stage.kept) else []
-    return tasks_for(stage, Tiling(grid, [*loops, *stage.reduced], last, width, None, streamed), target)
+    streamed = streamed_stores(stage, width, context.target) if stage.reduced[0] >= len(stage.kept) else []
+    return tasks_for(stage, Tiling(grid, [*loops, *stage.reduced], last, width, None, streamed), context.target)

@@ -1,29 +1,45 @@
 """Running sums and products, with a lane for each of the neighbouring sequences."""
 
-from kbuild.compiler.cpu.frame import Frame, Task
-from kbuild.compiler.ir.nodes import Scan
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kbuild.compiler.cpu.frame import Frame
+from kbuild.compiler.cpu.program import Loops, Task
+from kbuild.compiler.cpu.schedules.context import Context
+from kbuild.compiler.ir.nodes import Buffer, Scan
 from kbuild.compiler.ir.reductions import identity_of
 from kbuild.compiler.ir.stages import Routine, Stage
 from kbuild.compiler.llvm import conversions, elementwise, vector_memory
 from kbuild.compiler.llvm.builder import Value
 from kbuild.compiler.llvm.index_math import Index, count, digits, least, plus, times
-from kbuild.compiler.llvm.target import Target
 from kbuild.description.dtypes import FLOAT32
 from kbuild.description.sizes import hint, least_of
 
 
-def schedule(stage: Stage, target: Target) -> list[Task] | None:
-    if not isinstance(stage, Routine) or not isinstance(stage.operation, Scan):
-        return None
-    scan, dtype = stage.operation, stage.result.dtype
+def schedule(stage: Stage, context: Context) -> list[Task] | str:
+    if not isinstance(stage, Routine) or not isinstance(scan := stage.operation, Scan):
+        return "it is not a scan"
     before, length, after = scan.shape
-    width = min(64 // dtype.size, 1 << max(1, least_of(after)).bit_length() - 1)
-    groups = -(-after // width)
-    element = conversions.stored_element(dtype)
-    running = "double" if dtype == FLOAT32 and scan.name == "CumSum" else element
+    width = min(64 // stage.result.dtype.size, 1 << max(1, least_of(after)).bit_length() - 1)
+    blocks, loops = before * -(-after // width), ScanLoops(scan, stage.operands[0], stage.result, width)
+    return [Task(loops, blocks, 4.0 * hint(blocks * length), [*stage.operands, stage.result])]
 
-    def emit(frame: Frame, first: Index, stop: Index) -> None:
-        code, source, result = frame.code, frame.pointer(stage.operands[0]), frame.pointer(stage.result)
+
+@dataclass(frozen=True)
+class ScanLoops(Loops):
+    scan: Scan
+    source: Buffer
+    result: Buffer
+    width: int
+
+    def describe(self) -> Iterator[str]:
+        yield f"{self.width} sequences of {self.scan.shape[1]} side by side"
+
+    def emit(self, frame: Frame, first: Index, stop: Index) -> None:
+        code, source, result = frame.code, frame.pointer(self.source), frame.pointer(self.result)
+        scan, dtype, width, (before, length, after) = self.scan, self.result.dtype, self.width, self.scan.shape
+        groups, element = -(-after // width), conversions.stored_element(dtype)
+        running = "double" if dtype == FLOAT32 and scan.name == "CumSum" else element
 
         def sequences(block: Index, _: list[Value]) -> None:
             outer, group = digits(block, (before, groups))
@@ -41,5 +57,3 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
             count(code, 0, length, 1, step, [code.constant(identity_of(scan.name, dtype), running, width)])
 
         count(code, first, stop, 1, sequences)
-
-    return [Task(emit, before * groups, 4.0 * hint(before * groups * length), [*stage.operands, stage.result])]

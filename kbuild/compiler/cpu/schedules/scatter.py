@@ -1,31 +1,47 @@
 """Adds rows into the rows that indices name. Each block owns some rows of the result, so sums keep their order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
-from kbuild.compiler.cpu.frame import Frame, Task
-from kbuild.compiler.ir.nodes import Scatter
+from kbuild.compiler.cpu.frame import Frame
+from kbuild.compiler.cpu.program import Loops, Task
+from kbuild.compiler.cpu.schedules.context import Context
+from kbuild.compiler.ir.nodes import Buffer, Scatter
 from kbuild.compiler.ir.stages import Routine, Stage
 from kbuild.compiler.llvm import conversions
 from kbuild.compiler.llvm.builder import Value
 from kbuild.compiler.llvm.index_math import Index, count, count_if_any, plus, times
-from kbuild.compiler.llvm.target import Target
 from kbuild.description.dtypes import INT64
 from kbuild.description.sizes import hint, is_known
 
 _WIDE_ROW = 32  # every thread reads every index, which pays only when rows are this wide
 
 
-def schedule(stage: Stage, target: Target) -> list[Task] | None:
+def schedule(stage: Stage, context: Context) -> list[Task] | str:
     if not isinstance(stage, Routine) or not isinstance(stage.operation, Scatter):
-        return None
-    rows, width, updates = stage.operation
-    element, index_type = conversions.stored_element(stage.result.dtype), stage.operands[1].dtype
-    lanes = target.vector_bytes // stage.result.dtype.size
+        return "it is not a scatter"
+    (rows, width, updates), buffers = stage.operation, [*stage.operands, stage.result]
     rows_in_block = 1 if hint(width) >= _WIDE_ROW else rows
+    loops = ScatterLoops(
+        stage.operation, buffers, rows_in_block, context.target.vector_bytes // stage.result.dtype.size
+    )
+    return [Task(loops, rows // rows_in_block, hint(rows + updates) * (2 + hint(width) / 2), buffers)]
 
-    def emit(frame: Frame, first: Index, stop: Index) -> None:
-        code = frame.code
-        base, indices, added, result = map(frame.pointer, (*stage.operands, stage.result))
+
+@dataclass(frozen=True)
+class ScatterLoops(Loops):
+    scatter: Scatter
+    buffers: Sequence[Buffer]  # the operands and the result
+    rows_in_block: int
+    lanes: int
+
+    def describe(self) -> Iterator[str]:
+        yield f"each reads all the indices, for {self.rows_in_block} of the result's rows"
+
+    def emit(self, frame: Frame, first: Index, stop: Index) -> None:
+        code, (_, width, updates), rows_in_block, lanes = frame.code, self.scatter, self.rows_in_block, self.lanes
+        element, index_type = conversions.stored_element(self.buffers[0].dtype), self.buffers[1].dtype
+        base, indices, added, result = map(frame.pointer, self.buffers)
         low, high = times(first, rows_in_block), times(stop, rows_in_block)
 
         def along_row(move: Callable[[Index, int], None]) -> None:
@@ -59,6 +75,3 @@ def schedule(stage: Stage, target: Target) -> list[Task] | None:
 
         count(code, low, high, 1, copy)
         count_if_any(code, 0, updates, 1, update)
-
-    cycles = hint(rows + updates) * (2 + hint(width) / 2)
-    return [Task(emit, rows // rows_in_block, cycles, [*stage.operands, stage.result])]

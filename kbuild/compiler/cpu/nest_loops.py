@@ -1,12 +1,14 @@
-"""Emits the loops of a nest in the order, tiles and vector width that a schedule chose."""
+"""The loops of a nest: the order, tiles and vector width that a schedule chose, and their code."""
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from kbuild.compiler.cpu.emit_expressions import Evaluator, Lanes
-from kbuild.compiler.cpu.frame import Frame, Task
+from kbuild.compiler.cpu.frame import Frame
+from kbuild.compiler.cpu.program import Loops, Task
 from kbuild.compiler.cpu.traffic import outgrows_cache
 from kbuild.compiler.ir.layout import Access
 from kbuild.compiler.ir.nest import Nest, Store
@@ -25,7 +27,7 @@ from kbuild.compiler.llvm.index_math import (
     times,
 )
 from kbuild.description.dtypes import FLOAT32
-from kbuild.description.sizes import is_known, surely_at_least
+from kbuild.description.sizes import is_known, smaller, surely_at_least
 
 LONGEST_FLOAT_CHAIN = 64  # a longer sum of float32 is kept in float64
 _UNROLLED_WEIGHT = 48
@@ -55,34 +57,87 @@ class _Span(NamedTuple):
     is_last: Value | bool
 
 
-class TiledLoops:
-    unrolls = True
+@dataclass(frozen=True)
+class NestLoops(Loops):
+    nest: Nest
+    tiling: Tiling
+    fills_vector: bool = False  # the loops are run only if their vector dimension is at least as long as a vector
 
-    def __init__(self, nest: Nest, tiling: Tiling, fills_vector: bool = False) -> None:
-        """With `fills_vector`, the loops are run only if their vector dimension is at least as long as a vector."""
-        self.nest, self.tiling = nest, tiling
-        loops, extent = tiling.loops, nest.extents[tiling.vector]
-        self._outer = max((position + 1 for position, dim in enumerate(loops) if dim in nest.kept), default=0)
-        self._in_memory = next((dim for dim in loops[: self._outer] if dim in nest.reduced), None)
-        self._width = min(tiling.width, power_of_two_above(extent)) if is_known(extent) else tiling.width
-        # Stepping back to end on a whole vector saves a second copy of the body.
-        self._is_repeatable = tiling.vector in nest.kept and not nest.in_place and self._in_memory is None
-        self._steps_back = (
-            self._is_repeatable and extent != self._width and (fills_vector or surely_at_least(extent, self._width))
+    @functools.cached_property
+    def outer_loops(self) -> int:
+        """How many of the loops lie around those that total in registers."""
+        return max((position + 1 for position, dim in enumerate(self.tiling.loops) if dim in self.nest.kept), default=0)
+
+    @functools.cached_property
+    def in_memory(self) -> int | None:
+        """The reduced dimension whose totals are in memory."""
+        return next((dim for dim in self.tiling.loops[: self.outer_loops] if dim in self.nest.reduced), None)
+
+    @functools.cached_property
+    def width(self) -> int:
+        extent = self.nest.extents[self.tiling.vector]
+        return min(self.tiling.width, power_of_two_above(extent)) if is_known(extent) else self.tiling.width
+
+    @property
+    def is_repeatable(self) -> bool:
+        return self.tiling.vector in self.nest.kept and not self.nest.in_place and self.in_memory is None
+
+    @functools.cached_property
+    def steps_back(self) -> bool:
+        """The last vector steps back to be a whole one, which saves a second copy of the body."""
+        extent = self.nest.extents[self.tiling.vector]
+        return (
+            self.is_repeatable and extent != self.width and (self.fills_vector or surely_at_least(extent, self.width))
         )
-        rest = 0 if self._steps_back else extent % self._width
-        self._rest, self._masks_rest = (rest, False) if is_known(rest) else (0, True)
-        self._ends = [*nest.extents]
-        self._ends[tiling.vector] -= self._rest
-        self._bypasses = outgrows_cache(nest) if tiling.streamed else 0
-        self.tile_counts = [-(-self._ends[dim] // tile) or 1 for dim, tile in tiling.grid]
+
+    @functools.cached_property
+    def rest(self) -> int:
+        """The elements of a short last vector. If that is unknown, it is masked."""
+        return 0 if self.steps_back else self.nest.extents[self.tiling.vector] % self.width
+
+    @functools.cached_property
+    def ends(self) -> list[int]:
+        """The extents without a short last vector of a known length."""
+        rest = self.rest if is_known(self.rest) else 0
+        return [n - rest * (dim == self.tiling.vector) for dim, n in enumerate(self.nest.extents)]
+
+    @functools.cached_property
+    def tile_counts(self) -> list[int]:
+        return [-(-self.ends[dim] // tile) or 1 for dim, tile in self.tiling.grid]
 
     def task(self, cycles: float) -> Task:
-        return Task(self._emit, math.prod(self.tile_counts), cycles, self.nest.buffers)
+        return Task(self, math.prod(self.tile_counts), cycles, self.nest.buffers)
 
-    def _emit(self, frame: Frame, first: Index, stop: Index) -> None:
-        self.code, self.evaluator = frame.code, Evaluator(frame, self.nest)
+    def describe(self) -> Iterator[str]:
+        tiling, tiles = self.tiling, dict(self.tiling.grid)
+        loops = [f"{smaller(tiles.get(dim, n), n)} of i{dim}" for dim in tiling.loops for n in [self.nest.extents[dim]]]
+        notes = [", stores past the cache"] * bool(tiling.streamed) + [", aligned stores"] * bool(tiling.aligned)
+        yield f"loops over {', '.join(loops) or 'nothing'}; {self.width} lanes along i{tiling.vector}{''.join(notes)}"
+
+    def emit(self, frame: Frame, first: Index, stop: Index) -> None:
+        NestEmitter(self, frame).blocks(first, stop)
+
+
+class NestEmitter:
+    """A schedule may change `loop` or `point` in a subclass."""
+
+    unrolls = True
+
+    def __init__(self, loops: NestLoops, frame: Frame) -> None:
+        self.nest, self.tiling, self.tile_counts = loops.nest, loops.tiling, loops.tile_counts
+        self.code, self.evaluator = frame.code, Evaluator(frame, loops.nest)
+        self._outer, self._in_memory, self._width, self._ends = (
+            loops.outer_loops,
+            loops.in_memory,
+            loops.width,
+            loops.ends,
+        )
+        self._is_repeatable, self._steps_back = loops.is_repeatable, loops.steps_back
+        self._rest, self._masks_rest = (loops.rest, False) if is_known(loops.rest) else (0, True)
+        self._bypasses = outgrows_cache(self.nest, frame.code.target) if self.tiling.streamed else 0
         self.spans = [_Span(0, end, True) for end in self._ends]
+
+    def blocks(self, first: Index, stop: Index) -> None:
         grid, loops = self.tiling.grid, self.tiling.loops
         if len(grid) == 1 and loops and grid[0][0] == loops[0] and loops[0] in self.nest.kept:
             self._span(0, first, stop)  # neighbouring blocks are one range

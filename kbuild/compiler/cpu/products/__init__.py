@@ -1,0 +1,1 @@
+"""The loops around an inner kernel that make a whole matrix product."""

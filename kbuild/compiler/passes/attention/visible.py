@@ -1,0 +1,138 @@
+"""Works out, on each call, the keys that a mask hides from a whole block of rows, so that a sweep can skip them.
+
+A key is hidden if its exponential is 0 for any scores that these queries and keys could give. That holds for causal
+masks and padding, however they are made. Nothing is skipped in a call in which a 0 might meet an infinity or a NaN.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+
+from kbuild.compiler.ir.sweeps import Grid
+from kbuild.compiler.passes.attention.block import Scope
+from kbuild.compiler.passes.attention.region import RESHAPING, matrix_of
+from kbuild.description.builder import Builder
+from kbuild.description.dtypes import FLOAT32, INT32
+from kbuild.description.graph import Op, Tensor
+
+_UNDERFLOW = 110  # the exponential of less than minus this is 0 in float32
+_MODEST = 1e9  # a few factors below this cannot overflow
+_MONOTONIC = frozenset({"Add", "Sub", "Mul", "Neg", "Select", "Tanh", "Cast"})  # in any one operand
+_MOVING = RESHAPING | {"Transpose"}
+
+
+def visible_columns(b: Builder, scope: Scope, sinks: Sequence[Op], grid: Grid) -> Tensor | None:
+    """As [..., blocks of rows, 1], for the batches of the softmax's scores. None if nothing can be skipped."""
+    zeros, scores = _Zeros(scope), scope.region.softmax.scores
+    if scores.dtype != FLOAT32 or not all(map(zeros.is_unchanged, sinks)) or not (chain := _chain(scope)):
+        return None
+    product, *steps = chain
+    bound = b.apply(
+        "Mul", b.apply("Mul", *(_greatest_size(b, x) for x in product.inputs)), 2 * product.inputs[0].shape[-1]
+    )
+    ends = [_masked(b, scope, steps, x) for x in (bound, b.apply("Neg", bound))]
+    if matrix_of(ends[0])[1] == 1 or (ends[0].size == scores.size and grid.batches > 1):  # no mask, or one too large
+        return None
+    least = b.select(b.apply("Less", *ends), *ends)
+    limit = b.apply("Sub", b.reduce("ReduceMax", least, [-1]), _UNDERFLOW)
+    limit = b.select(b.apply("IsFinite", limit), limit, -math.inf)
+    is_hidden = b.apply("And", *(b.apply("Less", x, limit) for x in ends))
+    counts = b.apply("Add", b.iota(is_hidden.shape, len(is_hidden.shape) - 1, INT32), 1)
+    by_row = b.reduce("ReduceMax", b.select(is_hidden, 1, counts), [-1])
+    for x in zeros.modest.values():
+        by_row = b.select(b.apply("Less", _greatest_size(b, x), _MODEST), by_row, grid.columns)
+    batches = by_row.shape[:-2]
+    rows = b.reshape(b.broadcast(by_row, (*batches, grid.rows, 1)), (*batches, grid.rows))
+    padded = b.pad(rows, [0] * len(rows.shape), [*[0] * len(batches), -grid.rows % grid.height])
+    return b.reduce("ReduceMax", b.reshape(padded, (*batches, grid.row_blocks, grid.height)), [-1])
+
+
+def _greatest_size(b: Builder, x: Tensor) -> Tensor:
+    """NaN if any element is."""
+    return b.reduce("ReduceMax", b.apply("Abs", b.reshape(x, (x.size,))), [0])
+
+
+def _chain(scope: Scope) -> list[Op] | None:
+    """The ops from one product to the softmax's scores, if each score only rises or only falls with that product."""
+    members, chain = scope.region.members, [scope.links.producers[scope.region.softmax.scores.id]]
+    while (op := chain[0]).name != "MatMul":
+        leading = [position for position, x in enumerate(op.inputs) if x.id in members]
+        is_monotonic = op.name in _MONOTONIC or op.name in RESHAPING or (op.name == "Div" and leading == [0])
+        if len(leading) != 1 or not is_monotonic or op.output.dtype != FLOAT32:
+            return None
+        chain.insert(0, scope.links.producers[op.inputs[leading[0]].id])
+    return None if chain[-1].output.id in scope.phases.after_sums else chain
+
+
+def _masked(b: Builder, scope: Scope, steps: Sequence[Op], x: Tensor) -> Tensor:
+    """What the softmax would get if every product were this one number."""
+    for op in steps:
+        if op.name not in RESHAPING:
+            operands = [x if y.id in scope.region.members else _unbroadcast(scope, y) for y in op.inputs]
+            x = b.elementwise(op.name, operands, x.dtype)
+        elif x.size == math.prod(matrix_of(x)):
+            x = b.reshape(x, matrix_of(x))
+        else:
+            whole = b.broadcast(x, (*op.inputs[0].shape[:-2], *matrix_of(x)))
+            x = b.reshape(whole, (*op.output.shape[:-2], *matrix_of(x)))
+    return b.reshape(x, (*x.shape[:-2], *matrix_of(x)))
+
+
+def _unbroadcast(scope: Scope, x: Tensor) -> Tensor:
+    while op := scope.links.made_by(x, "BroadcastTo"):
+        x = op.inputs[0]
+    return x
+
+
+class _Zeros:
+    """Follows the zeros of the hidden keys' exponentials through the region."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope, self._members = scope, scope.region.members
+        self.modest: dict[int, Tensor] = {}  # that they stay zeros holds if these are finite, and not huge
+        self._is_zero, self._is_finite = functools.cache(self._finds_zero), functools.cache(self._finds_finite)
+
+    def is_unchanged(self, sink: Op) -> bool:
+        """Whether the hidden keys add nothing to it."""
+        if sink.name != "MatMul":
+            is_greatest = sink.output.id == self._scope.region.softmax.greatest.id
+            return is_greatest or (sink.name == "ReduceSum" and self._is_zero(sink.inputs[0]))
+        scores, other, _ = self._scope.scores_and_other(sink)
+        return self._is_zero(scores) and self._is_finite(other)
+
+    def _finds_zero(self, x: Tensor) -> bool:
+        if x.id not in self._members:
+            return self._scope.links.unshaped(x).value == (0,)
+        op = self._scope.links.producers[x.id]
+        if op.name == "Mul":
+            return any(self._is_zero(a) and self._is_finite(b) for a, b in (op.inputs, op.inputs[::-1]))
+        if op.name == "Div":
+            divisor = self._scope.links.unshaped(op.inputs[1])
+            return self._is_zero(op.inputs[0]) and (
+                self._is_of_sums(divisor) or all(abs(n) > 0 for n in divisor.value or [0])
+            )
+        if op.name in ("Add", "Sub", "Neg", "Select", *_MOVING):
+            return all(map(self._is_zero, op.inputs[op.name == "Select" :]))
+        return x.id == self._scope.region.softmax.powers.id
+
+    def _is_of_sums(self, x: Tensor) -> bool:
+        """Such as the inverse of a row's total, which is finite if all that the sums take in is."""
+        return x.id in self._scope.phases.after_sums and x.id not in self._members and matrix_of(x)[1] == 1
+
+    def _finds_finite(self, x: Tensor) -> bool:
+        if x.dtype.kind != "f" or self._is_of_sums(self._scope.links.unshaped(x)):
+            return True
+        if x.id in self._members:
+            op = self._scope.links.producers[x.id]
+            is_tame = x.dtype == FLOAT32 and (op.name in _MONOTONIC or op.name in _MOVING or op.name == "MatMul")
+            return self._is_zero(x) or (is_tame and all(map(self._is_finite, op.inputs)))
+        if self._scope.phases.before[x.id] > self._scope.phase:
+            return False
+        while moved := self._scope.links.made_by(x, *_MOVING):
+            x = moved.inputs[0]
+        if x.value is not None:
+            return all(abs(number) < _MODEST for number in x.value)
+        cast = self._scope.links.made_by(x, "Cast")
+        if not (cast and cast.inputs[0].dtype.size == 1):  # as a dropout's mask is
+            self.modest[x.id] = x
+        return True
