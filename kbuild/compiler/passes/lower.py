@@ -11,9 +11,10 @@ from kbuild.compiler.ir.reductions import WITHOUT_NAN, identity_of
 from kbuild.compiler.ir.weights import is_short_float
 from kbuild.description.dtypes import FLOAT32, PART_OF, DType, Number
 from kbuild.description.graph import ELEMENTWISE, REDUCTIONS, Graph, Op, Shape, Tensor
-from kbuild.description.sizes import hint, spelled_out
+from kbuild.description.sizes import hint, is_known, spelled_out
 
 _PANEL_WIDTHS = (16, 32)
+_FEW_ROWS, _LARGE_WEIGHTS = range(5, 49), 1 << 16
 
 
 def lower(graph: Graph) -> Dataflow:
@@ -196,9 +197,23 @@ class _Lowering:
             return self._constant(0, dtype, size)
         elif 1 in shape[-2:] and not _panel_of(_operand(operands[1], op.inputs[1].shape, shape[:-2], _is_in_panels)):
             return self._matrix_by_vector(op, *operands)
+        elif _is_better_turned(op, operands[1]):
+            return self._turned_product(op, *operands)
         else:
-            operands, operation = _contraction(op, *operands)
+            operands, operation = _contraction(op.inputs[0].shape, op.inputs[1].shape, shape[:-2], *operands)
         return self._kept(nodes.Call(dtype, size, operands, operation))
+
+    def _turned_product(self, op: Op, a: Node, b: Node) -> Node:
+        """As the transpose of the transposes' product."""
+        (rows, depth), columns = op.inputs[0].shape[-2:], op.output.shape[-1]
+
+        def turned(x: Node, outer: int, inner: int) -> Node:
+            return self._view(x, Layout.of((inner, outer), (1, inner)))
+
+        operands, shape = _contraction(
+            (columns, depth), (depth, rows), (), turned(b, depth, columns), turned(a, rows, depth)
+        )
+        return turned(self._kept(nodes.Call(op.output.dtype, op.output.size, operands, shape)), columns, rows)
 
     def _matrix_by_vector(self, op: Op, a: Node, b: Node) -> Node:
         left, right = (tensor.shape for tensor in op.inputs)
@@ -238,11 +253,21 @@ class _Operand(NamedTuple):
     columns: Layout
 
 
-def _contraction(op: Op, a: Node, b: Node) -> tuple[tuple[Node, ...], Contraction]:
-    batches = op.output.shape[:-2]
-    left = _operand(a, op.inputs[0].shape, batches, _has_long_runs)
-    right = _operand(b, op.inputs[1].shape, batches, _is_strided_matrix, widens=True)
-    if _panel_of(in_panels := _operand(b, op.inputs[1].shape, batches, _is_in_panels)):
+def _is_better_turned(op: Op, b: Node) -> bool:
+    """Whether a few rows meet large weights whose depth is contiguous. As the left operand, those need no copy."""
+    (rows, columns), weights = op.output.shape[-2:], op.inputs[1]
+    if not is_known(op.output.size, weights.size) or op.output.size != rows * columns or rows not in _FEW_ROWS:
+        return False
+    found = _operand(b, weights.shape, op.output.shape[:-2], _is_strided_matrix)
+    return weights.size >= _LARGE_WEIGHTS and found.rows.last_stride == 1 and isinstance(found.node, nodes.Memory)
+
+
+def _contraction(
+    a_shape: Shape, b_shape: Shape, batches: Shape, a: Node, b: Node
+) -> tuple[tuple[Node, ...], Contraction]:
+    left = _operand(a, a_shape, batches, _has_long_runs)
+    right = _operand(b, b_shape, batches, _is_strided_matrix, widens=True)
+    if _panel_of(in_panels := _operand(b, b_shape, batches, _is_in_panels)):
         right = in_panels
     if not any(stride for _, stride in right.batches.axes):  # one matrix for all the batches, whose rows it can join
         axes = (*left.batches.axes, *left.rows.axes)
@@ -250,7 +275,7 @@ def _contraction(op: Op, a: Node, b: Node) -> tuple[tuple[Node, ...], Contractio
         left = left._replace(batches=Layout((), left.batches.offset), rows=rows)
         right = right._replace(batches=Layout((), right.batches.offset))
     b_strides = (right.rows.last_stride, right.columns.last_stride)
-    shape = Contraction(left.batches, left.rows, left.columns, right.batches, *b_strides, op.output.shape[-1])
+    shape = Contraction(left.batches, left.rows, left.columns, right.batches, *b_strides, b_shape[-1])
     return (left.node, right.node), shape._replace(b_panel=_panel_of(right))
 
 

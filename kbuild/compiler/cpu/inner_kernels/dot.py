@@ -4,13 +4,14 @@ Fits a few rows by a right operand whose depth is contiguous, as a dense layer's
 `broadcast` would take longer than the product.
 """
 
+import functools
 from collections.abc import Iterator
 
 from kbuild.compiler.cpu.products.tile import Factors, Sums, Tile, tiles_of
 from kbuild.compiler.ir.nodes import Contraction
-from kbuild.compiler.llvm import conversions, vector_memory
+from kbuild.compiler.llvm import conversions
 from kbuild.compiler.llvm.builder import Code, Value
-from kbuild.compiler.llvm.index_math import Index, as_value, count
+from kbuild.compiler.llvm.index_math import Index, count
 from kbuild.compiler.llvm.target import Target
 from kbuild.description.dtypes import DType
 from kbuild.description.sizes import hint, is_known, surely_at_least
@@ -18,7 +19,6 @@ from kbuild.description.sizes import hint, is_known, surely_at_least
 TAKES_COPIES = False
 _MOST_ROWS = 32
 _LEAST_VECTORS, _MOST_VECTORS = 8, 4096  # along the depth; a longer sum would be less accurate than the others
-_LINE_BYTES = 64
 
 
 def tiles(shape: Contraction, dtype: DType, target: Target) -> Iterator[Tile]:
@@ -60,23 +60,11 @@ def multiply(code: Code, tile: Tile, factors: Factors) -> Sums:
             following += [x.multiply_add(right, total) for x, total in zip(lefts, sums[len(following) :])]
         return following
 
-    def fetch_ahead(first: int, step: Index) -> None:
-        if factors.ahead:
-            each = factors.ahead_stride * together  # elements for each turn of the loop
-            turns = (as_value(code, step) + first // together * depth).binary("udiv", lanes)
-            place = code.offset(factors.ahead, turns * each, right_element)
-            for line in range(0, each, _LINE_BYTES // factors.right_dtype.size):
-                vector_memory.prefetch(code.offset(place, line, right_element))
-
     def some_columns(first: int) -> list[Value]:
         """For each row, a vector in which each of the columns has an equal part."""
 
-        def turn(step: Index, sums: Sums) -> Sums:
-            fetch_ahead(first, step)
-            return add_products(first, step, sums)
-
         zeros = [code.constant(0, element, lanes)] * (together * tile.height)
-        sums = count(code, 0, depth - depth % lanes, lanes, turn, zeros)
+        sums = count(code, 0, depth - depth % lanes, lanes, functools.partial(add_products, first), zeros)
         if rest := depth % lanes:
             sums = add_products(
                 first, depth - lanes, sums, code.vector([n >= lanes - rest for n in range(lanes)], "i1")

@@ -17,8 +17,7 @@ _LONGEST_CHAIN = 4096  # a longer sum is made in chunks, to keep it accurate
 _STRIP_BYTES_IF_LEFT_IS_PACKED = 1 << 19  # each strip copies the left operand again, so few strips are best
 _STRIP_BYTES_IN_PANELS = 1 << 16
 _TURNING_CYCLES = 0.75  # to copy one element of a right operand whose depth is contiguous
-_FETCHING_TILES = 4
-_THIN_ROWS, _THIN_CHUNK, _THIN_STRIP_BYTES = 16, 16, 2048
+_THIN_ROWS, _THIN_CHUNK, _THIN_STRIP_BYTES = 16, 8, 8192
 _FEW_BLOCKS, _AIMED_BLOCKS, _LEAST_SPLIT_DEPTH = 64, 256, 512
 
 
@@ -46,8 +45,6 @@ class Blocking(NamedTuple):
     band: int  # the most tiles whose sums are kept between chunks
     packs_right: bool = False
     packed_tiles: int = 0  # of the left operand, copied at a time; 0 if it is read in place
-    fetching_tiles: int = 0  # so many of a strip's first tiles each fetch a part of the next strip into the cache
-    fetches_chunk: bool = False  # each tile fetches its columns of the next chunk
     splits: int = 1  # the chunks are dealt out to so many partial results, which a later task adds up in order
 
     @property
@@ -128,7 +125,7 @@ def _chunks_of(shape: Contraction, most: int) -> tuple[int, int, int, int]:
 def _is_thin(shape: Contraction, tile: Tile, size: int) -> bool:
     """Whether so few rows meet a large right operand that a copy of it would not pay."""
     is_large = hint(shape.a_depth.size * shape.columns) * size > 4 * _FIRST_CACHE_BYTES
-    is_wide = hint(shape.columns) * size >= _THIN_STRIP_BYTES // 4 and not tile.overhangs_columns
+    is_wide = hint(shape.columns) * size >= _THIN_STRIP_BYTES // 16 and not tile.overhangs_columns
     is_short = hint(shape.a_depth.size) <= _THIN_CHUNK * _LONGEST_CHAIN
     return hint(shape.a_rows.size) <= _THIN_ROWS and shape.b_columns == 1 and is_large and is_wide and is_short
 
@@ -137,9 +134,12 @@ def _thin(shape: Contraction, tile: Tile, size: int, preferences: Preferences) -
     """A few of the right operand's rows at a time are read from end to end of a strip, as they lie in memory."""
     tiles, panels = _tile_counts(shape, tile)
     widest = max(1, int(_THIN_STRIP_BYTES * preferences.strip_scale) // (tile.columns * size))
-    strip = _even_part(panels, min(widest, -(-hint(panels) // 2)))
+    can_split = is_known(tiles, panels, shape.a_depth.size) and shape.a_depth.size >= 2 * _LEAST_SPLIT_DEPTH
+    strip = _even_part(
+        panels, widest if can_split else min(widest, -(-hint(panels) // 2))
+    )  # threads need something to share
     chunks = _chunks_of(shape, _THIN_CHUNK * preferences.chunk_depth // Preferences().chunk_depth)
-    return Blocking(tile, tiles, panels, strip, *chunks, tiles, fetches_chunk=True)
+    return Blocking(tile, tiles, panels, strip, *chunks, tiles)
 
 
 def _for_panels(shape: Contraction, tile: Tile, size: int) -> Blocking:
@@ -147,9 +147,8 @@ def _for_panels(shape: Contraction, tile: Tile, size: int) -> Blocking:
     tiles, panels = _tile_counts(shape, tile)
     depth = shape.a_depth
     run, most = depth.axes[-1][0], _STRIP_BYTES_IN_PANELS // (depth.size * tile.columns * size) if shape.b_panel else 1
-    fetching = _FETCHING_TILES if shape.b_panel else min(hint(tiles), _FETCHING_TILES) * (shape.b_columns == depth.size)
     strip = _even_part(panels, max(1, most))
-    return Blocking(tile, tiles, panels, strip, run, depth.size // run, run, 1, tiles, fetching_tiles=fetching)
+    return Blocking(tile, tiles, panels, strip, run, depth.size // run, run, 1, tiles)
 
 
 def _splits_for(shape: Contraction, blocking: Blocking, is_wanted: bool | None) -> int:

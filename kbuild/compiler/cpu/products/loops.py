@@ -18,6 +18,8 @@ from kbuild.compiler.llvm import conversions
 from kbuild.compiler.llvm.builder import Value
 from kbuild.compiler.llvm.index_math import Index, as_value, count, digits, least, locate, plus, times
 
+_FETCHING_TILES = 4
+
 
 @dataclass(frozen=True)
 class ProductLoops(Loops):
@@ -196,13 +198,11 @@ class _Emitter:
             return Run(lefts, self._code.offset(first, times(done, right_stride), element), done)
 
         ahead, ahead_stride = None, 0
-        if blocking.fetches_chunk:
-            ahead, ahead_stride = self._in_right(first, blocking.chunk_depth * shape.b_depth), shape.b_depth
-        elif parts := blocking.fetching_tiles:
+        if shape.b_panel:  # a strip's first few tiles each fetch a part of the next strip of weights
             size = shape.a_depth.size * self._tile.columns
-            part = plus(times(least(as_value(self._code, tile), parts - 1), blocking.strip), panel)
-            start = plus(times(plus(band.first_panel, blocking.strip), size), times(part, size // parts))
-            ahead, ahead_stride = self._in_right(right, start), -(-self._tile.columns // parts)
+            part = plus(times(least(as_value(self._code, tile), _FETCHING_TILES - 1), blocking.strip), panel)
+            start = plus(times(plus(band.first_panel, blocking.strip), size), times(part, size // _FETCHING_TILES))
+            ahead, ahead_stride = self._in_right(right, start), self._tile.columns // _FETCHING_TILES
         strides = (*left_strides, right_stride, column_stride)
         return Factors(dtype, right_dtype, chunk.runs, chunk.steps, run, *strides, ahead, ahead_stride)
 

@@ -71,7 +71,7 @@ def _task(stage: Routine, shape: Contraction, blocking: Blocking) -> Task:
     task = Task(loops, math.prod(loops.grid), cycles, [left, right, *written, *filter(None, own)])
     if source and right_copy:
         return task._replace(kept=(source, right_copy))
-    if not right_copy and not blocking.fetches_chunk:
+    if not right_copy and blocking.chunks == 1:
         return task
     # A share that starts within a strip reads that strip again.
     rows, strips = hint(shape.a_rows.size), hint(task.blocks // blocking.tiles)
