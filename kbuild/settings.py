@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from kbuild import log
 from kbuild.errors import SettingsError
+from kbuild.store.tunings import read_tunings
 
 FILE_NAME = "kbuild.toml"
 SELECTORS = ("block-dim", "first", "fastest")
@@ -186,6 +187,9 @@ def load_settings(
     place = {key: value for key, value in backends.get("akg", {}).items() if key in ("python", "mindspore")}
     if place and not {"python", "mindspore", "command"} & backends.get("tbe", {}).keys():
         backends["tbe"] = place | backends.get("tbe", {})
+    tunings = merged["cache_dir"] and not merged.get("no_cache") and read_tunings(merged["cache_dir"])
+    if tunings and "command" not in backends.get("native", {}):
+        backends.setdefault("native", {})["tunings"] = tunings
     merged["backends"] = backends
     warnings = [
         f"{key} is {merged[key]} bytes; give a unit, such as {merged[key]}M or {merged[key]}G"

@@ -13,10 +13,10 @@ import timeit
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from kbuild.compiler.cpu.link import link
+from kbuild.compiler.cpu.link import link_all
 from kbuild.compiler.cpu.target import host
 from kbuild.compiler.llvm.codegen import object_code
-from kbuild.compiler.pipeline import compile_graph
+from kbuild.compiler.pipeline import compile_graph, emit
 from tests.support.describe import Sketch
 from tests.support.model_graphs import transformer_description
 
@@ -63,9 +63,10 @@ def measure(step, ops, folder):
 
 def measure_layers(layers, rows, width):
     """The bytes of its own machine code and of its `.o`, and the seconds of its compile."""
-    graph, dumps, target = transformer_description(layers, rows, width).graph, {}, host()
-    files = compile_graph("layers", graph, target, dump=dumps.__setitem__)
-    code = link(object_code(dumps["3-kernel.ll"].decode(), target)).code
+    description, target = transformer_description(layers, rows, width), host()
+    graph, modules = description.graph, emit(description, target).modules
+    files = compile_graph("layers", graph, target)
+    code = link_all([object_code(module, target) for module in modules], 0).code
     seconds = min(timeit.repeat(lambda: compile_graph("layers", graph, target), number=1, repeat=5))
     return len(code), len(files[".o"]), seconds
 

@@ -1,6 +1,6 @@
 """What a backend is."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
@@ -17,6 +17,7 @@ class Job(NamedTuple):
     attrs: Mapping[str, Any] = NOTHING  # the framework's build attributes
     byproducts: Mapping[str, bytes] = NOTHING  # what the backends before this one left, by name
     dump: Callable[[str, bytes], None] | None = None  # keeps one stage of the compile under a file name
+    takes_parts: bool = False  # the backend may hand back `Product.parts`
 
     @property
     def process(self) -> str:
@@ -30,6 +31,9 @@ class Product(NamedTuple):
     files: Mapping[str, bytes]
     log: str = ""
     byproducts: Mapping[str, bytes] = NOTHING
+    # In place of files: work to build in the pool and to cache, each part by itself, and what else `join` needs.
+    parts: Sequence[bytes] = ()
+    remainder: bytes = b""
 
 
 class CompileError(Exception):
@@ -53,6 +57,8 @@ class Backend(Protocol):
     One may have `variants()`, which maps names to further options that `--select fastest` is to try.
     One with several devices may have `unused_parts`: for a device, how the names start of those parts of its identity
     that its kernels do not depend on.
+    One that hands back parts has `compile_part(part)`, which gives bytes that depend only on the part and the identity,
+    and `join(remainder, results)`, which gives the `Product`.
     """
 
     name: str

@@ -3,8 +3,10 @@
 import fnmatch
 import functools
 import hashlib
+import json
 import os
-from collections.abc import Mapping
+import pickle
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -29,12 +31,12 @@ _ARCH_NAMES = {"arm64": "aarch64", "amd64": "x86_64", "x86-64": "x86_64"}
 
 class NativeBackend:
     targets = frozenset({"cpu", "cuda"})
-    unused_parts = MappingProxyType({"cpu": ("compute_capability",), "cuda": ("cpu", "schedules")})
+    unused_parts = MappingProxyType({"cpu": ("compute_capability",), "cuda": ("cpu", "schedules", "tunings")})
     reads_attrs = False
 
     def __init__(self, name: str, options: Mapping[str, Any]) -> None:
         self.name = name
-        for option in sorted(options.keys() - set(_OPTIONS)):
+        for option in sorted(options.keys() - {*_OPTIONS, "tunings"}):
             raise OptionError(f"the backend {name!r} has no option {option!r}; its options are {', '.join(_OPTIONS)}")
         self._fast_math = options.get("fast_math", False)
         if not isinstance(self._fast_math, bool):
@@ -44,10 +46,13 @@ class NativeBackend:
             raise OptionError(f"compute_capability = {self._capability[:40]!r} {_NO_CAPABILITY}")
         self._last_source: tuple[Job, Source] | None = None
         self._cpu = options.get("cpu", "host")
-        self._asker: tuple[str, Target] | None = None
+        self._other_host: tuple[str, Target] | None = None
         if self._cpu not in ("host", *target.NAMED):
             known = ", ".join(target.NAMED)
             raise OptionError(f"cpu = {self._cpu!r} is not a CPU that kbuild builds for; choose host or one of {known}")
+        self._tunings: Mapping[str, Mapping[str, str]] = options.get("tunings", {})  # see `store.tunings`
+        if not isinstance(self._tunings, Mapping) or not all(isinstance(x, Mapping) for x in self._tunings.values()):
+            raise OptionError("tunings are made by `kbuild tune`, and come from the cache")
         self._pins = options.get("schedules", {})
         if not isinstance(self._pins, Mapping):
             raise OptionError("schedules must be a table from patterns of kernel names to schedules")
@@ -63,10 +68,11 @@ class NativeBackend:
         return {
             "compiler": _source_digest(),
             "llvmlite": llvmlite.__version__,
-            "cpu": self._asker[0] if self._asker else self._cpu_part(),
+            "cpu": self._other_host[0] if self._other_host else self._cpu_part(),
             "compute_capability": self._capability,
             "schedules": repr(list(self._pins.items())),
             **({"numerics": "fast"} if self._fast_math else {}),
+            **({"tunings": repr(sorted(self._tuned.items()))} if self._tuned else {}),
         }
 
     def variants(self) -> Mapping[str, Mapping[str, Any]]:
@@ -79,7 +85,7 @@ class NativeBackend:
         return self._cpu_part(), self.own_target
 
     def build_for(self, host: tuple[str, Target]) -> None:
-        self._asker = host
+        self._other_host = host
 
     def host_lacks(self) -> str:
         """Why this host cannot run what it builds; empty if it can."""
@@ -109,21 +115,29 @@ class NativeBackend:
         return None
 
     def compile(self, job: Job) -> Product:
-        from kbuild.compiler.pipeline import compile_for_any_sizes, compile_graph
+        from kbuild.compiler.pipeline import emit
 
-        name, graph = job.description.name, job.description.graph
-        if (cause := self.refusal(job)) or graph is None:
-            raise CompileError(str(cause))
+        if cause := self.refusal(job):
+            raise CompileError(cause)
         if job.process == "cuda":
             from kbuild.compiler.cuda.pipeline import files_of
 
             return Product(files_of(job.description, self._gpu_source(job), self._gpu_for(job), job.dump))
-        if job.description.dynamic:
-            return Product(
-                compile_for_any_sizes(job.description, self._target_for(job), self._pins_for(name), job.dump)
-            )
-        model = job.description.document.get("model")
-        return Product(compile_graph(name, graph, self._target_for(job), self._pins_for(name), job.dump, model))
+        emitted = emit(job.description, self._target_for(job), self._pins_for(job.description.name), job.dump)
+        if len(emitted.modules) == 1 or not job.takes_parts:
+            return Product(emitted.compiled())
+        parts = [f"{json.dumps(emitted.target)}\n{module}".encode() for module in emitted.modules]
+        remainder = emitted._replace(modules=[])
+        return Product({}, parts=parts, remainder=pickle.dumps(remainder))
+
+    def compile_part(self, part: bytes) -> bytes:
+        from kbuild.compiler.llvm.codegen import object_code
+
+        fields, _, ir = part.decode().partition("\n")
+        return object_code(ir, Target(*(tuple(x) if isinstance(x, list) else x for x in json.loads(fields))))  # type: ignore[arg-type]
+
+    def join(self, remainder: bytes, results: Sequence[bytes]) -> Product:
+        return Product(pickle.loads(remainder).linked(results))
 
     def stages(self, job: Job) -> "list[StageSummary]":
         """Of the CPU kernel that `compile` would give; with unknown sizes, of its usual calls."""
@@ -173,19 +187,32 @@ class NativeBackend:
         return chosen._replace(fast_math=self._fast_math)
 
     def _pins_for(self, name: str) -> Pins:
-        return Pins(next((pin for pattern, pin in self._pins.items() if fnmatch.fnmatchcase(name, pattern)), ""))
+        pinned = (pin for pattern, pin in self._pins.items() if fnmatch.fnmatchcase(name, pattern))
+        return Pins(next(pinned, ""), self._tuned)
+
+    @property
+    def _tuned(self) -> Mapping[str, str]:
+        return (
+            self._tunings.get(self._other_host[0] if self._other_host else self._cpu_part(), {})
+            if self._tunings
+            else {}
+        )
+
+    @property
+    def cpu_target(self) -> Target:
+        return self.own_target._replace(fast_math=self._fast_math)
 
     def _cpu_part(self) -> str:
         return _digest(target.host_fingerprint().encode()) if self._cpu == "host" else self._cpu
 
     @functools.cached_property
     def own_target(self) -> Target:
-        if self._asker:
-            return self._asker[1]
+        if self._other_host:
+            return self._other_host[1]
         return target.host() if self._cpu == "host" else target.NAMED[self._cpu]
 
     def _arch(self, job: Job) -> str:
-        own = target.HOST_ARCH if self._cpu == "host" and not self._asker else self.own_target.arch
+        own = target.HOST_ARCH if self._cpu == "host" and not self._other_host else self.own_target.arch
         # MindSpore writes its own host's architecture, so an Arm CPU is named in order to build for another.
         is_chosen = job.retarget or (self._cpu != "host" and own == "aarch64")
         named = "" if is_chosen else job.description.target_info.get("arch", "").lower()

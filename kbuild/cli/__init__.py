@@ -19,6 +19,7 @@ COMMANDS = {
     "explain": "show a kernel's graph, stages and candidates, or list a folder's kernels",
     "cache": "look after the local cache: stats, list, verify, gc, export FILE, import FILE",
     "bench": "time each kernel, beside its floor and another backend's",
+    "tune": "measure other tilings for some kernels, and keep the fastest for this CPU",
     "check": "validate descriptions, and say which backends take each",
     "run": "run a MindSpore program with kbuild as its build server",
     "replay": "repeat a kernel's call that `run --check` saved, and compare it with the reference",

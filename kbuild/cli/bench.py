@@ -11,7 +11,7 @@ from kbuild.commands.bench import Measurement, measure
 from kbuild.engine.report import show_size
 from kbuild.errors import SettingsError
 
-_MOST_THREADS = 1024
+MOST_THREADS = 1024
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -28,8 +28,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    if not 1 <= arguments.threads <= _MOST_THREADS:
-        raise SettingsError(f"--threads must be from 1 to {_MOST_THREADS}, not {arguments.threads}")
+    if not 1 <= arguments.threads <= MOST_THREADS:
+        raise SettingsError(f"--threads must be from 1 to {MOST_THREADS}, not {arguments.threads}")
     settings = settings_from(arguments)
     has_akg = bool(settings.backends.get("akg", {}).get("python"))
     backends = list(dict.fromkeys(settings.backend)) or ["native", *["akg"] * has_akg]

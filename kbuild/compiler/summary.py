@@ -10,8 +10,7 @@ from kbuild.compiler.cpu.scheduling import schedule_program
 from kbuild.compiler.dump import label_of
 from kbuild.compiler.ir import terms
 from kbuild.compiler.ir.nodes import Contraction
-from kbuild.compiler.ir.stages import Part, Routine, Stage, Tiled, body_of, buffers_of, nests_of, writes_of
-from kbuild.compiler.ir.sweeps import Sweep
+from kbuild.compiler.ir.stages import Part, Routine, Stage, Tiled, body_of, buffers_of, nests_of, sweep_of, writes_of
 from kbuild.compiler.llvm.target import Target
 from kbuild.compiler.passes.pins import Pins
 from kbuild.compiler.pipeline import stages_of
@@ -73,7 +72,7 @@ def _bytes(stage: Stage) -> int:
 
 def _flops(part: Part) -> int:
     flops = sum(x.size * (len(x.reductions) + sum(isinstance(t, terms.Apply) for t in x.terms)) for x in nests_of(part))
-    if isinstance(part, Routine) and isinstance(sweep := part.operation, Sweep):
+    if sweep := sweep_of(part):
         depths = (hint(op.output.size * op.inputs[0].shape[1]) for op in sweep.body.graph.ops if op.name == "MatMul")
         return 2 * sum(depths) * math.prod(sweep.grid[:3]) // (sweep.grid.height * sweep.grid.width)
     if isinstance(part, Routine):

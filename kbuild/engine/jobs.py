@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Protocol
 Span = tuple[str, float, float]  # a phase, its start in seconds since the epoch, and its length
 
 
-def kind_of(backend: str, files: object, timing: bool) -> str:
+def kind_of(backend: str, files: object, timing: bool, role: str = "") -> str:
     """Tasks of one kind need the same start-up, and take alike times."""
-    return backend if files is None else "(time)" if timing else "(verify)"
+    return f"{backend} {role}".strip() if files is None else "(time)" if timing else "(verify)"
 
 
 class Task(NamedTuple):
@@ -30,14 +30,16 @@ class Task(NamedTuple):
     timing: bool = (
         False  # `files` are libraries to time while nothing else runs; it "builds" a `.json` of their seconds
     )
+    # For a job in parts: "part", with one in `data`; or "join", with the remainder there and results in `byproducts`.
+    role: str = ""
 
     @property
     def kind(self) -> str:
-        return kind_of(self.backend, self.files, self.timing)
+        return kind_of(self.backend, self.files, self.timing, self.role)
 
     @property
     def phase(self) -> str:
-        return "compile" if self.files is None else "time" if self.timing else "verify"
+        return (self.role or "compile") if self.files is None else "time" if self.timing else "verify"
 
     @property
     def size(self) -> int:
@@ -66,6 +68,8 @@ class Outcome(NamedTuple):
     memory: int = 0
     spans: Sequence[Span] = ()
     worker: str = ""
+    parts: Sequence[bytes] = ()  # see `Product`
+    remainder: bytes = b""
 
 
 class Executor(Protocol):

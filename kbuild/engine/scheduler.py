@@ -1,5 +1,6 @@
 """Answers what selections ask: from the caches if it can, else by running jobs, longest first."""
 
+import hashlib
 import heapq
 import itertools
 import json
@@ -12,6 +13,7 @@ from kbuild.description import DescriptionError
 from kbuild.engine.cache_keys import Recipes
 from kbuild.engine.caches import Caches
 from kbuild.engine.jobs import Executor, Outcome, Task
+from kbuild.engine.parts import Parts
 from kbuild.engine.plan import FORCED, StaleKernel
 from kbuild.engine.request import Request
 from kbuild.engine.selection import Decision, JobRequest, JobResult, Selection
@@ -29,7 +31,18 @@ _CLAIM_POLL_SECONDS = 0.01
 class PendingKernel:
     """A selection, and what it is waiting for."""
 
-    __slots__ = ("ask", "claims", "kernel", "position", "selection", "task", "under_way", "waits_since")
+    __slots__ = (
+        "ask",
+        "claims",
+        "kernel",
+        "part_of",
+        "parts",
+        "position",
+        "selection",
+        "task",
+        "under_way",
+        "waits_since",
+    )
     ask: JobRequest
 
     def __init__(self, position: int, kernel: StaleKernel, selection: Selection) -> None:
@@ -38,6 +51,8 @@ class PendingKernel:
         self.claims: list[str] = []
         self.under_way = False
         self.waits_since = 0.0  # for another build that has claimed the job
+        self.parts: Parts | None = None  # of the job that it has asked for
+        self.part_of: tuple[PendingKernel, int] | None = None  # if it stands for one such part: whose, and which
 
 
 class Scheduler:
@@ -111,7 +126,10 @@ class Scheduler:
         self._history.save()
 
     def _answer(self, pending: PendingKernel, answer: JobResult | None) -> None:
-        pending.task, pending.waits_since = None, 0.0
+        pending.task, pending.waits_since, pending.parts = None, 0.0, None
+        if pending.part_of and answer:
+            self._end_part(pending, *pending.part_of, answer)
+            return
         try:
             pending.ask = next(pending.selection) if answer is None else pending.selection.send(answer)
         except StopIteration as end:
@@ -122,7 +140,7 @@ class Scheduler:
             self._unseen.append(pending)
 
     def _hit(self, pending: PendingKernel, entry: Entry) -> None:
-        if pending.ask.files is None:
+        if pending.ask.files is None and not pending.part_of:
             self._caches.count("hits")
         status = "refused" if entry.refusal else "built"
         outcome = Outcome(status, entry.refusal, entry.files, entry.byproducts, "", entry.seconds, entry.memory)
@@ -160,7 +178,11 @@ class Scheduler:
         # A kernel that is under way goes first, since its products are held in memory until it is decided.
         # Timings, which need the pool to themselves, collect behind those and then run one after the other.
         urgency = 1 if pending.ask.timing else 0 if pending.under_way else 2
-        rank = (urgency, -(known or source.size * _SECONDS_PER_BYTE), next(self._numbers))
+        rank = (
+            urgency,
+            -(len(pending.ask.data) * _SECONDS_PER_BYTE or known or source.size * _SECONDS_PER_BYTE),
+            next(self._numbers),
+        )
         heapq.heappush(self._queues.setdefault(self._executor(local), []), (*rank, pending))
 
     def _hand_out(self) -> None:
@@ -186,7 +208,7 @@ class Scheduler:
     def _is_ours(self, pending: PendingKernel) -> bool:
         """Claims the job. If another build is compiling it, or has just done so, that build's result is used."""
         key = pending.ask.key
-        if key and pending.kernel.reason != FORCED:
+        if key and pending.kernel.reason != FORCED and not pending.ask.role:
             if self._caches.claim(key):
                 pending.claims.append(key)
             elif not pending.claims:  # two builds must not wait for each other
@@ -205,7 +227,7 @@ class Scheduler:
         return Task(
             next(self._numbers),
             name,
-            pending.kernel.read(),
+            ask.data if ask.role else pending.kernel.read(),
             ask.backend,
             self._recipes.identity(ask.backend),
             route.retarget,
@@ -216,6 +238,7 @@ class Scheduler:
             self._request.dump and f"{self._request.dump}/{name}/{ask.backend}",
             None if ask.files is None else dict(ask.files),
             ask.timing,
+            ask.role,
         )
 
     def _finish(self, pending: PendingKernel, outcome: Outcome) -> None:
@@ -223,9 +246,38 @@ class Scheduler:
         log.debug(f"{name}: {ask.backend}: {outcome.status} in {outcome.seconds:.3f} s")
         for span in outcome.spans:
             self._trace.add(outcome.worker, *span, kernel=name, backend=ask.backend, memory=outcome.memory)
-        if outcome.seconds:
-            self._history.note(ask.kind, name, outcome.seconds, outcome.memory)
-        if ask.files is None:
-            self._caches.count(MISS + pending.kernel.reason.partition(":")[0])
         pending.under_way = True
+        if outcome.parts:
+            self._start_parts(pending, outcome)
+            return
+        if pending.parts:
+            outcome = pending.parts.summed(outcome)
+        if outcome.seconds and not pending.part_of:
+            self._history.note(ask._replace(role="").kind, name, outcome.seconds, outcome.memory)
+        if ask.files is None and not pending.part_of:
+            self._caches.count(MISS + pending.kernel.reason.partition(":")[0])
         self._answer(pending, JobResult(outcome))
+
+    def _start_parts(self, whole: PendingKernel, outcome: Outcome) -> None:
+        whole.task, whole.parts, backend = None, Parts(outcome), whole.ask.backend
+        for number, data in enumerate(outcome.parts):
+            key = self._recipes.job_key(backend, whole.kernel.route, f"part {hashlib.sha256(data).hexdigest()}", {})
+            part = PendingKernel(whole.position, whole.kernel, whole.selection)
+            part.ask, part.part_of, part.under_way = (
+                JobRequest(backend, key, {}, role="part", data=data),
+                (whole, number),
+                True,
+            )
+            self._unseen.append(part)
+
+    def _end_part(self, part: PendingKernel, whole: PendingKernel, number: int, answer: JobResult) -> None:
+        assert whole.parts
+        if answer.outcome.status == "built" and not answer.cached:
+            self._caches.put(part.ask.key, Entry(answer.outcome.files, {}))
+        if not whole.parts.end(number, answer.outcome):
+            return
+        if failure := whole.parts.failure:
+            self._answer(whole, JobResult(failure))
+        else:
+            whole.ask = whole.ask._replace(role="join", data=whole.parts.remainder, byproducts=whole.parts.results)
+            self._enqueue(whole)

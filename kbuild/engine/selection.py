@@ -25,10 +25,12 @@ class JobRequest(NamedTuple):
     byproducts: Mapping[str, bytes]
     files: Mapping[str, bytes] | None = None
     timing: bool = False
+    role: str = ""  # see `Task`
+    data: bytes = b""  # for a role
 
     @property
     def kind(self) -> str:
-        return kind_of(self.backend, self.files, self.timing)
+        return kind_of(self.backend, self.files, self.timing, self.role)
 
 
 class JobResult(NamedTuple):

@@ -10,6 +10,7 @@ from kbuild.store import migration
 
 _MAGIC = b"kbuild entry 2\n"
 _BODY = len(_MAGIC) + hashlib.sha256().digest_size
+PART = ".part"  # the one file of an entry that is only a part of a job
 KEY = re.compile(r"[0-9a-f]{64}")
 
 
@@ -64,7 +65,9 @@ def decode(key: str, blob: bytes) -> Entry | None:
             entry = entry._replace(label=Label(kernel, backend, target, release, dict(label[4])))
     except (ValueError, TypeError, AttributeError, ArithmeticError, LookupError, RecursionError):
         return None
-    return entry if all(map(is_suffix, entry.files)) and (entry.refusal or ".json" in entry.files) else None
+    return (
+        entry if all(map(is_suffix, entry.files)) and (entry.refusal or {".json", PART} & entry.files.keys()) else None
+    )
 
 
 def _digest(key: str, body: bytes) -> bytes:

@@ -38,10 +38,10 @@ def time_kernels(
     assert graph is not None, "only a description with a graph has sample inputs"
     work = work_of(graph)
     tensors = (*graph.inputs, *(output.declared for output in graph.outputs))
-    buffers, sizes = [_placed(tensor.nbytes) for tensor in tensors], Sizes([tensor.shape for tensor in tensors])
+    buffers, sizes = [placed(tensor.nbytes) for tensor in tensors], Sizes([tensor.shape for tensor in tensors])
     for buffer, sample in zip(buffers, sample_inputs(graph)):
         buffer[:] = sample.reshape(-1).view(np.uint8)
-    halves = [_placed(work.bytes // 2), _placed(work.bytes // 2)]
+    halves = [placed(work.bytes // 2), placed(work.bytes // 2)]
     with contextlib.ExitStack() as stack:
         harness = stack.enter_context(Harness(threads, callers=len(libraries) + len(dynamic) + 3))
         kernels = [stack.enter_context(Kernel(library, description.name)) for library in libraries]
@@ -55,7 +55,7 @@ def time_kernels(
 def time_floors(works: Sequence[Work], threads: int) -> list[float]:
     """Bytes are moved at the speed of a copy of about their size."""
     sizes = [min(_LARGEST_COPY, 1 << work.bytes.bit_length()) for work in works]
-    halves = [_placed(max(sizes, default=0) // 2) for _ in range(2)]
+    halves = [placed(max(sizes, default=0) // 2) for _ in range(2)]
     with Harness(threads, callers=2 * len(set(sizes)) + 1) as harness:
         peak = _peak_flops(harness)
         speeds = {size: size / min(_best_of_turns(_copies(harness, halves, size, threads))) for size in set(sizes)}
@@ -74,7 +74,7 @@ def _peak_flops(harness: Harness) -> float:
     return harness.multiplier_flops / seconds
 
 
-def _placed(size: int) -> Array:
+def placed(size: int) -> Array:
     """Bytes that start 16 past a multiple of 512, as MindSpore's tensors do."""
     block = np.ones(size + 512, np.uint8)
     start = (16 - block.ctypes.data) % 512

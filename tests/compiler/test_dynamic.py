@@ -12,7 +12,7 @@ from kbuild.backends.base import Job
 from kbuild.backends.native import NativeBackend
 from kbuild.compiler.cpu.schedules import NAMES
 from kbuild.compiler.ir.stages import Routine, Tiled, body_of
-from kbuild.compiler.pipeline import compile_for_any_sizes, stages_of
+from kbuild.compiler.pipeline import emit, stages_of
 from kbuild.description import DescriptionError, parse
 from kbuild.description.specialise import specialise
 from kbuild.description.usual_sizes import cases_of
@@ -105,7 +105,7 @@ def norm_then_product():
 @pytest.mark.parametrize("build", (attention, norm_then_product))
 def test_products_with_unknown_rows_columns_and_depth(build, cpu):
     description = build()
-    library = compile_for_any_sizes(description, runnable(cpu) if cpu else HOST)[".so"]
+    library = emit(description, runnable(cpu) if cpu else HOST).compiled()[".so"]
     with Kernel(library, description.name, dynamic=True) as kernel:
         for length in (0, 1, 3, 16, 67, 300):
             graph = graph_at(description, {"s3": 2, "s70": length})

@@ -8,11 +8,9 @@ from collections import Counter
 import pytest
 
 from kbuild.compiler import pipeline
-from kbuild.compiler.cpu.emit_module import write_program
 from kbuild.compiler.cpu.scheduling import schedule_program
 from kbuild.compiler.ir.nodes import Buffer
 from kbuild.compiler.ir.stages import signature
-from kbuild.compiler.llvm.builder import Code
 from kbuild.compiler.passes import plan_memory
 from kbuild.description import parse
 from kbuild.description.dtypes import FLOAT32
@@ -30,12 +28,11 @@ def program_of(description, target=HOST):
 
 
 def functions_of(description):
-    return write_program(Code(HOST), program_of(description))
+    return pipeline.emit(description, HOST).entry.functions
 
 
 def ir_of(description):
-    write_program(code := Code(HOST), program_of(description))
-    return code.text()
+    return "".join(pipeline.emit(description, HOST).modules)
 
 
 def summed(sketch, x, *axes, name="ReduceSum"):

@@ -5,7 +5,7 @@ import json
 import random
 
 from kbuild.compiler.passes.pins import Pins
-from kbuild.compiler.pipeline import compile_for_any_sizes
+from kbuild.compiler.pipeline import emit
 from kbuild.description import parse
 from kbuild.runtime.loader import Kernel
 from kbuild.verify import check, sample_inputs
@@ -44,7 +44,7 @@ def verified_calls(static, seed, cpu=HOST, schedule=None, tries=4):
     if not hidden:
         return 0
     others = [{f"s{n}": chance.choice((n, *OTHER_SIZES)) for n in hidden} for _ in range(tries)]
-    library = compile_for_any_sizes(description, cpu, Pins(schedule or ""))[".so"]
+    library = emit(description, cpu, Pins(schedule or "")).compiled()[".so"]
     with Kernel(library, description.name, dynamic=True) as kernel:
         verdicts = [
             (sizes, check(kernel, graph, sample_inputs(graph), threads=chance.choice((1, 3))))

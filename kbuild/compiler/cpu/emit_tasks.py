@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from kbuild.compiler.cpu.frame import Frame
 from kbuild.compiler.cpu.program import Task
-from kbuild.compiler.llvm.builder import Value
+from kbuild.compiler.llvm.builder import Code, Value
 from kbuild.compiler.llvm.index_math import Index, as_value
 from kbuild.compiler.llvm.sized_code import SizedCode
 
@@ -22,12 +22,13 @@ def call_task(task: Task, key: Hashable, frame: Frame, first: Index, stop: Index
     code, buffers = frame.code, list(dict.fromkeys(task.buffers))
     sizes = [Value(code, "%arguments", "ptr")] * isinstance(code, SizedCode)
     bounds = [] if isinstance(first, int) else [first, as_value(code, stop)]  # a fixed range is part of the function
-    key = key, not bounds and (first, stop)
-    if key not in frame.functions:
-        name = frame.functions[key] = code.fresh("@task")
-        pointers = {buffer: Value(code, f"%buffer{position}", "ptr") for position, buffer in enumerate(buffers)}
-        names = [Value(code, x, "i64") for x in ("%first", "%stop") if bounds]
-        inner = frame._replace(pointer=pointers.__getitem__, sizes=None)
-        parameters = ", ".join(map(str, [*names, *sizes, *pointers.values()]))
-        code.function(f"void {name}({parameters})", lambda: emit_task(task, inner, *names or (first, stop)))
-    code.invoke(frame.functions[key], [*bounds, *(frame.sizes or x for x in sizes), *map(frame.pointer, buffers)])
+    parameters = dict.fromkeys(("first", "stop") if bounds else (), "i64") | ({"arguments": "ptr"} if sizes else {})
+    parameters |= {f"buffer{position}": "ptr" for position in range(len(buffers))}
+
+    def body(own: Code) -> None:
+        pointers = {buffer: Value(own, f"%buffer{position}", "ptr") for position, buffer in enumerate(buffers)}
+        given = [Value(own, name, "i64") for name in ("%first", "%stop") if bounds]
+        emit_task(task, Frame(own, pointers.__getitem__, frame.functions), *given or (first, stop))
+
+    name = frame.functions.named((key, not bounds and (first, stop)), code, parameters, body)
+    code.invoke(name, [*bounds, *(frame.sizes or x for x in sizes), *map(frame.pointer, buffers)])

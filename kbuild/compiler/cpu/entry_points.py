@@ -5,26 +5,21 @@ kernel of unknown sizes makes its plan on each call, and hands it to `plan_follo
 """
 
 import functools
-import itertools
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from kbuild.compiler.cpu import failures, plan, syscalls, team
-from kbuild.compiler.cpu.elf import Image, SharedData
-from kbuild.compiler.cpu.emit_module import StepCode
+from kbuild.compiler.cpu.elf import SharedData
 from kbuild.compiler.cpu.link import Linked, link
-from kbuild.compiler.cpu.program import Program
 from kbuild.compiler.llvm import codegen
 from kbuild.compiler.llvm.builder import Code, Value
 from kbuild.compiler.llvm.index_math import Index, count
 from kbuild.compiler.llvm.target import Target
 from kbuild.compiler.passes.plan_memory import ALIGNMENT, STACK_BYTES
-from kbuild.description import Graph
 
 # A process that has loaded kbuild's runtime has this table. Each word that is set there replaces the caller's callback.
 RUNTIME_TABLE = "kbuild_runtime_1"
 LAUNCH, ALLOCATE, RELEASE, OBSERVE = CALLBACKS = range(4)
-_UNOBSERVED_CYCLES = 100  # a shorter kernel would be slowed just by looking for a profiler
 _MOST_THREADS = 2048  # below the first block of any of glibc's heaps
 
 
@@ -34,43 +29,6 @@ class _Callbacks(NamedTuple):
     launch: Callable[[Value, Value], object]  # a task, with its data
     allocate: Callable[[Value], Value]
     release: Callable[[Value, Value], object]  # a block, with its size
-
-
-def static_image(
-    name: str, graph: Graph, ir: str, program: Program, functions: Sequence[StepCode], target: Target
-) -> Image:
-    """`program` is that of the graph with its status as an output."""
-    entries = entry_points(target._replace(fast_math=False))
-    start, threads, workspace = len(entries.code), program.threads, program.workspace_bytes
-    needs_plan = threads > 1 or len(program.steps) > 1 or workspace > STACK_BYTES or bool(graph.status)
-    messages = failures.packed(failures.messages_of(name, graph, workspace)) * needs_plan
-    places = [place for x in functions for place in x.places]
-    plan_bytes = plan.size_of(len(functions), len(places))
-    own = link(codegen.object_code(ir, target), start + plan_bytes + len(messages))
-    steps = planned_steps(program, functions, [own.functions[x.function].start - start for x in functions])
-    tensors = len(graph.inputs) + len(graph.outputs) if graph.status else 0
-    header = header_of(program)._replace(tensors=tensors, messages=plan_bytes)
-    first = entries.functions["first" if needs_plan else "direct_with_stack" if workspace else "direct"]
-    if not needs_plan and not workspace and program.cycles < _UNOBSERVED_CYCLES:
-        first = own.functions[functions[0].function]
-    exports = {f"{name}_kernel": first, name: entries.functions["second"]}
-    if needs_plan:
-        exports[f"{name}_checked"] = entries.functions["checked"]
-    code = entries.code + plan.packed(header, steps, places) + messages + own.code
-    return Image(target.arch, code, exports, runtime_data(exports, start))
-
-
-def header_of(program: Program) -> plan.Header:
-    sizes = program.shared_bytes, program.workspace_bytes
-    return plan.Header(*sizes, program.threads, program.worthwhile_threads, len(program.steps))
-
-
-def planned_steps(program: Program, functions: Sequence[StepCode], distances: Sequence[int]) -> list[plan.Step]:
-    earlier_places = itertools.accumulate((len(x.places) for x in functions), initial=0)
-    return [
-        plan.Step(distance, x.threads, x.shares, x.private_bytes, plan.size_of(len(functions), earlier))
-        for distance, x, earlier in zip(distances, program.steps, earlier_places)
-    ]
 
 
 def runtime_data(exports: Container[str], plan_start: int) -> list[SharedData]:

@@ -1,7 +1,7 @@
 """Resolves an object file from LLVM into plain bytes of code, so that no linker is needed."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -61,6 +61,17 @@ def link(
                     raise LinkError(f"the object has a relocation of type {kind}; this is a fault in kbuild")
                 struct.pack_into("<I", image, place, patched & 0xFFFFFFFF)
     return Linked(bytes(image[start:]), functions)
+
+
+def link_all(objects: Sequence[bytes], start: int, placed: Mapping[str, int] = MappingProxyType({})) -> Linked:
+    """One after another. Each may call the functions of those before it."""
+    code, functions, starts = bytearray(), dict[str, range](), dict(placed)
+    for data in objects:
+        linked = link(data, start + len(code), placed=starts)
+        code += linked.code
+        functions |= linked.functions
+        starts |= {name: place.start for name, place in linked.functions.items()}
+    return Linked(bytes(code), functions)
 
 
 def _patch_x86(kind: int, word: int, address: int, place: int) -> int | None:

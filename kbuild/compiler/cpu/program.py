@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kbuild.compiler.cpu.frame import Frame
 from kbuild.compiler.cpu.plan import MOST_SHARES
 from kbuild.compiler.ir.nodes import Buffer
-from kbuild.compiler.ir.stages import Stage
+from kbuild.compiler.ir.stages import Stage, sweep_of
 from kbuild.compiler.llvm.index_math import Index
 
 
@@ -69,6 +69,7 @@ class Step(NamedTuple):
 class Program(NamedTuple):
     """Where the stages have unknown sizes, so may its numbers."""
 
+    levels: list[list[Stage]]
     stages: list[Scheduled]
     steps: list[Step]
     offsets: Mapping[Buffer, int]  # in the shared workspace, or in a thread's private one
@@ -82,6 +83,10 @@ class Program(NamedTuple):
     @property
     def schedules(self) -> list[str]:
         return sorted({x.schedule for x in self.stages})
+
+    @property
+    def has_sweep(self) -> bool:
+        return any(sweep_of(x.stage) for x in self.stages)
 
     @property
     def cycles(self) -> float:

@@ -56,7 +56,7 @@ def schedule_program(levels: list[list[Stage]], target: Target, pins: Pins = NO_
     all_private = functools.reduce(larger, dict.fromkeys(step.threads * step.private_bytes for step in steps))
     worthwhile = larger(1, smaller(most, ticks // (_WAKING_CYCLES * _TICKS)))
     return Program(
-        stages, steps, offsets, shared_bytes, most_private, shared_bytes + all_private, ticks, most, worthwhile
+        levels, stages, steps, offsets, shared_bytes, most_private, shared_bytes + all_private, ticks, most, worthwhile
     )
 
 

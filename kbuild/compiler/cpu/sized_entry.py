@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 from kbuild.compiler.cpu import entry_points, failures, plan, syscalls
 from kbuild.compiler.cpu.elf import Image
-from kbuild.compiler.cpu.emit_module import StepCode
-from kbuild.compiler.cpu.link import link
+from kbuild.compiler.cpu.emit_module import StepCode, header_of, planned_steps
+from kbuild.compiler.cpu.link import link_all
 from kbuild.compiler.cpu.program import Program
 from kbuild.compiler.cpu.scheduling import LAUNCH_TICKS
-from kbuild.compiler.llvm import codegen
 from kbuild.compiler.llvm.builder import Code, Value
 from kbuild.compiler.llvm.index_math import Index, as_value
 from kbuild.compiler.llvm.sized_code import SizedCode
@@ -82,11 +81,11 @@ def write_entries(code: SizedCode, name: str, graph: Graph, cases: Sequence[Case
     )
 
 
-def sized_image(name: str, ir: str, target: Target) -> Image:
+def sized_image(name: str, objects: Sequence[bytes], target: Target) -> Image:
     common = entry_points.plan_follower(target._replace(fast_math=False))
     start, head = len(common.code), plan.packed(plan.Header(0, 0, 0, 0, 0), [])
     placed = {symbol: place.start for symbol, place in common.functions.items()}
-    own = link(codegen.object_code(ir, target), start + len(head), placed=placed)
+    own = link_all(objects, start + len(head), placed)
     symbols = {name: "second", **{f"{name}_{function}": function for function in ("sized", "checked", "shapes")}}
     exports = {symbol: own.functions[function] for symbol, function in symbols.items()}
     return Image(target.arch, common.code + head + own.code, exports, entry_points.runtime_data(exports, start))
@@ -193,8 +192,8 @@ def _run(code: Code, case: Case) -> Value:
 def _by_plan(code: Code, case: Case) -> Value:
     places = [place for x in case.functions for place in x.places]
     table = code.stack(f"[{plan.size_of(len(case.functions), len(places))} x i8]")
-    words: list[Index] = [*entry_points.header_of(case.program)]
-    steps = entry_points.planned_steps(case.program, case.functions, [0] * len(case.functions))
+    words: list[Index] = [*header_of(case.program)]
+    steps = planned_steps(case.program, case.functions)
     for x, step in zip(case.functions, steps):
         distance = Value(code, f"@{x.function}", "ptr").convert("ptrtoint", "i64") - table.convert("ptrtoint", "i64")
         words += [distance, *step[1:]]

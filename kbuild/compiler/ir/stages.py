@@ -7,6 +7,7 @@ from typing import NamedTuple
 from kbuild.compiler.ir.layout import Access
 from kbuild.compiler.ir.nest import Nest
 from kbuild.compiler.ir.nodes import Buffer, Contraction, Operation
+from kbuild.compiler.ir.sweeps import Sweep
 from kbuild.compiler.ir.terms import Load, Read
 
 
@@ -62,6 +63,10 @@ Stage = Part | Tiled
 
 def body_of(stage: Stage) -> Sequence[Part]:
     return stage.body if isinstance(stage, Tiled) else [stage]
+
+
+def sweep_of(stage: Stage) -> Sweep | None:
+    return stage.operation if isinstance(stage, Routine) and isinstance(stage.operation, Sweep) else None
 
 
 def nests_of(stage: Stage) -> list[Nest]:

@@ -3,8 +3,9 @@
 No optimiser runs on the result: what is written here is what the code generator gets.
 """
 
+import hashlib
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from kbuild.compiler.llvm.target import Target
 
@@ -190,8 +191,7 @@ class Code:
         self.target = target
         self.lines: Lines = []
         self._top_level: Lines = self.lines
-        self._declarations: dict[str, str] = {}
-        self._tables: dict[str, str] = {}
+        self.declarations: dict[str, str] = {}  # of outside functions and of constant data, by name
         self._prologue: Lines = []  # of the function that is being written
         self.length = 0  # the names made so far, which is about the number of instructions
 
@@ -218,13 +218,15 @@ class Code:
     def table(self, numbers: Sequence[float], element: str) -> Value:
         """A pointer to constant data."""
         items = ", ".join(f"{element} {literal(number, element)}" for number in numbers)
-        name = self._tables.setdefault(f"[{len(numbers)} x {element}] [{items}]", f"@table{len(self._tables)}")
+        data = f"[{len(numbers)} x {element}] [{items}]"
+        name = f"@table{hashlib.sha256(data.encode()).hexdigest()[:24]}"
+        self.declarations[name] = f"{name} = private constant {data}, align 16"
         return Value(self, name, "ptr")
 
     def call(self, intrinsic: str, operands: Sequence[Value], element: str, lanes: int = 1) -> Value:
         result = type_of(element, lanes)
-        if intrinsic not in self._declarations:
-            self._declarations[intrinsic] = f"declare {result} @{intrinsic}({', '.join(x.type for x in operands)})"
+        if intrinsic not in self.declarations:
+            self.declarations[intrinsic] = f"declare {result} @{intrinsic}({', '.join(x.type for x in operands)})"
         return self.invoke(f"@{intrinsic}", operands, element, lanes)
 
     def invoke(self, function: str, operands: Sequence[Value], element: str = "void", lanes: int = 1) -> Value:
@@ -355,11 +357,17 @@ class Code:
             for new, old in zip(results, otherwise, strict=True)
         ]
 
-    def text(self) -> str:
-        flat = [f'target triple = "{self.target.triple}"', *self._declarations.values()]
-        flat += [f"{name} = private constant {data}, align 16" for data, name in self._tables.items()]
+    def definitions(self) -> str:
+        flat: list[str] = []
         _flatten(self._top_level, flat)
         return "\n".join(flat) + "\n"
+
+    def text(self) -> str:
+        return module_text(self.target, self.declarations, self.definitions())
+
+
+def module_text(target: Target, declarations: Mapping[str, str], definitions: str) -> str:
+    return "\n".join([f'target triple = "{target.triple}"', *declarations.values(), definitions])
 
 
 def _flatten(lines: Lines, flat: list[str]) -> None:

@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 
-def key_of(signature: Hashable) -> str:
+def key_of(signature: object) -> str:
     """The same for equal stages, in every process."""
     return hashlib.sha256(repr(signature).encode()).hexdigest()[:24]
 

@@ -17,12 +17,13 @@ import time
 from typing import Any
 
 from kbuild import machine
-from kbuild.backends.base import CompileError, Job, OptionError
+from kbuild.backends.base import CompileError, Job, OptionError, Product
 from kbuild.backends.registry import Registry
 from kbuild.child_process import signal_on_hangup
 from kbuild.description import Description, DescriptionError, parse
 from kbuild.engine.jobs import Outcome, Span, Task
 from kbuild.errors import SettingsError
+from kbuild.store.entry import PART
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -150,6 +151,8 @@ def _run(task: Task, prepared: PreparedBackends, clock: _Clock) -> Outcome:
         return Outcome("failed", fault)
     clock.start()
     try:
+        if task.role:
+            return _for_parts(task, prepared.registry[task.backend], clock)
         description = parse(task.data)
         clock.end("parse")
         try:
@@ -173,12 +176,25 @@ def _run(task: Task, prepared: PreparedBackends, clock: _Clock) -> Outcome:
 def _compile(task: Task, description: Description, registry: Registry) -> Outcome:
     backend = registry[task.backend]
     dump = functools.partial(_dump, task.dump) if task.dump else None
-    job = Job(description, task.retarget, task.attrs, task.byproducts, dump)
+    job = Job(description, task.retarget, task.attrs, task.byproducts, dump, takes_parts=True)
     if (refusal := backend.refusal(job)) is not None:
         return Outcome("refused", refusal or "does not apply")
-    product = backend.compile(job)
+    return _built(backend.compile(job))
+
+
+def _for_parts(task: Task, backend: Any, clock: _Clock) -> Outcome:
+    if task.role == "part":
+        product = Product({PART: backend.compile_part(task.data)})
+    else:
+        product = backend.join(task.data, list(task.byproducts.values()))
+    clock.end(task.phase)
+    return _built(product)
+
+
+def _built(product: Product) -> Outcome:
     files = {suffix: bytes(data) for suffix, data in product.files.items()}
-    return Outcome("built", files=files, byproducts=dict(product.byproducts), log=product.log)
+    outcome = Outcome("built", files=files, byproducts=dict(product.byproducts), log=product.log)
+    return outcome._replace(parts=list(product.parts), remainder=product.remainder)
 
 
 def _dump(folder: str, name: str, data: bytes) -> None:

@@ -31,7 +31,7 @@ TILINGS = {
     "short_keys": Tiling(96, 256),
     "tall_keys": Tiling(192, 256),
 }
-_USUAL = "keys"
+USUAL = "keys"
 _MOST_SCORES = 1 << 20  # in a block of whole rows
 _LEAST_HEIGHT = 16  # of a short last block, where another height allows it
 _AIMED_SEGMENTS, _MOST_PARTIAL_BYTES = 64, 16 << 20
@@ -68,9 +68,9 @@ def with_sweeps(links: Links, region: Region, pins: Pins) -> Graph:
 def _sweep(b: Builder, scope: Scope, sinks: Sequence[Op], results: Sequence[Op], pins: Pins) -> None:
     """Adds ops that make the tensors of `results`, which are those of its sinks that are needed outside."""
     region = scope.region
-    shape = (region[:3], scope.phase, len(region.members), [(op.name, op.output.size) for op in sinks])
-    schedule, _, name = pins.for_stage(repr(shape)).partition(".")
-    tiling = TILINGS.get(name if schedule == "attention" else _USUAL, TILINGS[_USUAL])
+    shape = (region[:3], scope.phase, len(region.members), *((op.name, op.output.size) for op in sinks))
+    schedule, _, name = pins.for_stage(shape).partition(".")
+    tiling = TILINGS.get(name if schedule == "attention" else USUAL, TILINGS[USUAL])
     totals = linear_totals(scope, sinks) if tiling.width else None
     by_key = [op for op in results if scope.sums_over_rows(op)]
     grid = _grid(
@@ -98,7 +98,7 @@ def _sweep(b: Builder, scope: Scope, sinks: Sequence[Op], results: Sequence[Op],
         starts.append(starts[-1] + op.output.size * (grid.segments if op in by_key else 1))
     limits = visible and scope.window(visible, region.softmax.scores.shape[:-2], grid, 1)
     parts = (grid, body.done(), None if last is body else last.done(), tuple(cleared), limits)
-    sweep = Sweep(key_of(repr(parts)), key_of(repr(shape)), *parts)
+    sweep = Sweep(key_of(parts), key_of(shape), *parts)
     flat = b.add("Sweep", scope.operands.values(), (starts[-1],), results[0].output.dtype, sweep=sweep)
     for op, start, stop in zip(results, starts, starts[1:]):
         _define(b, scope, op, b.take(flat, 0, range(start, stop)))
