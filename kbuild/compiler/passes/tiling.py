@@ -89,13 +89,23 @@ def _tiles_of(count: int, overlap: Overlap | None) -> int:
 
 def _tile_counts(stage: Part, is_small: bool) -> list[int]:
     if isinstance(stage, Nest):
-        counts = [n for n in divisors(math.prod(tiles.outer_loops(stage))) if hint(n) >= _LEAST_TILES]
-        return [n for n in counts if tiles.can_cut(stage, n) and (is_small or _is_still_fast(stage, n))]
+        outer = tuple(tiles.outer_loops(stage))
+        counts = [] if stage.in_place else (_known_counts if is_known(*outer) else _regular_counts)(outer)
+        return [n for n in counts if is_small or _is_still_fast(stage, n)]
     if not isinstance(shape := stage.operation, Contraction):
         return []
     batches, rows = hint(shape.a_batches.size), shape.a_batches.size * shape.a_rows.size
     counts = [n for n in divisors(rows) if hint(n) >= _LEAST_TILES_OF_PRODUCT]
     return [n for n in counts if hint(n) <= max(batches, hint(rows) // _LEAST_ROWS) and tiles.can_cut(stage, n)]
+
+
+def _regular_counts(extents: tuple[int, ...]) -> list[int]:
+    return [
+        n for n in divisors(math.prod(extents)) if hint(n) >= _LEAST_TILES and outer_extents(extents, n) is not None
+    ]
+
+
+_known_counts = functools.lru_cache(1024)(_regular_counts)
 
 
 def _is_still_fast(nest: Nest, count: int) -> bool:
@@ -104,7 +114,7 @@ def _is_still_fast(nest: Nest, count: int) -> bool:
         return False
     # A transpose needs whole cache lines on both sides.
     turned = [term.access.strides for term in nest.likely.loads if abs(term.access.strides[-1]) > 1]
-    taken = outer_extents(nest.extents, count) or []
+    taken = (turned and outer_extents(nest.extents, count)) or []
     return not any(
         x[dim] == 1 and hint(nest.extents[dim]) < 16 * hint(part) for x in turned for dim, part in enumerate(taken)
     )

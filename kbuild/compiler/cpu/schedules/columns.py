@@ -26,7 +26,7 @@ def schedule(stage: Stage, context: Context) -> list[Task] | str:
     length = math.prod(likely.extents[dim] for dim in stage.reduced)
     grid = [(dim, 1) for dim in outer]
     longest = max(stage.reduced, key=likely.extents.__getitem__)
-    rows = max(_ROWS, BLOCK // row)
+    rows = -(-max(_ROWS, BLOCK // row) * likely.extents[longest] // length)  # along it, with all of the other axes
     if likely.size > 8 * BLOCK and likely.extents[longest] >= 2 * rows:
         grid = sorted([*grid, (longest, rows)])
         length = length // likely.extents[longest] * rows
