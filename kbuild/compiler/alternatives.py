@@ -13,11 +13,12 @@ from kbuild.compiler.passes.pins import key_of
 
 def pin_key(stage: Stage) -> str:
     """What `Pins.by_stage` knows it by."""
-    return sweep.pin_key if (sweep := sweep_of(stage)) else key_of(signature(stage))
+    sweep = sweep_of(stage)
+    return sweep.pin_key if sweep and sweep.pin_key else key_of(signature(stage))
 
 
 def alternatives(usual: Scheduled, target: Target) -> list[str]:
-    if sweep_of(usual.stage):
+    if usual.schedule == "attention":
         return [f"attention.{name}" for name in sweeping.TILINGS if name != sweeping.USUAL]
     names = (
         [name for name in schedules.NAMES if name != "plain"] if isinstance(usual.stage, Nest) else schedules.TILINGS

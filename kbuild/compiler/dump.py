@@ -64,7 +64,7 @@ def describe_stages(levels: list[list[Stage]]) -> str:
 
 def _routine_label(routine: Routine) -> str:
     if isinstance(routine.operation, Sweep):
-        return "attention over {}x{}x{}".format(*routine.operation.grid)
+        return "{} over {}x{}x{}".format(routine.operation.kind, *routine.operation.grid)
     if not isinstance(shape := routine.operation, Contraction):
         return f"{type(shape).__name__.lower()} into {routine.result.size}"
     batches = f"{shape.a_batches.size} of " * (shape.a_batches.size != 1)

@@ -17,6 +17,7 @@ from kbuild.compiler.dump import describe_graph, describe_stages, label_of
 from kbuild.compiler.llvm import codegen
 from kbuild.compiler.llvm.target import Target
 from kbuild.compiler.passes.attention import sweep_attention
+from kbuild.compiler.passes.convolutions import sweep_convolutions
 from kbuild.compiler.passes.lower import lower
 from kbuild.compiler.passes.pins import NO_PINS, Pins
 from kbuild.compiler.passes.rewrite import rewrite
@@ -80,8 +81,8 @@ def emit(description: Description, target: Target, pins: Pins = NO_PINS, dump: D
 
 
 def stages_of(graph: Graph, target: Target, pins: Pins = NO_PINS) -> Staging:
-    rewritten = sweep_attention(rewrite(graph.with_status_output(), target.fast_math), pins)
-    return plan_stages(lower(rewritten), cost_model(target))
+    rewritten = rewrite(graph.with_status_output(), target.fast_math)
+    return plan_stages(lower(sweep_convolutions(sweep_attention(rewritten, pins), pins)), cost_model(target))
 
 
 def program_of(graph: Graph, target: Target, pins: Pins = NO_PINS) -> Program:

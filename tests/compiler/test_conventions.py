@@ -17,6 +17,7 @@ from kbuild.verify.trials import findings_of
 from tests.support.arm import arm_program, can_emulate
 from tests.support.describe import Sketch
 from tests.support.native import HOST, files_of
+from tests.support.products import product
 from tests.support.random_graphs import random_description
 
 SOURCE = Path(__file__).with_name("caller.c")
@@ -67,6 +68,13 @@ def check_random_graphs(caller, cpu, folder, seeds):
 
 def test_both_conventions_on_the_host(host_caller, tmp_path):
     check_random_graphs(host_caller, HOST, tmp_path, range(5000, 5040))
+
+
+def test_thin_products_and_the_bfloat16_dot_instruction_on_arm(arm_caller, tmp_path):
+    for dtype, rows in (("float32", 3), ("float16", 4), ("bfloat16", 37)):
+        description, cpu = product(rows, 203, 23, 0, 1, dtype), target.NAMED["neoverse-v1"]._replace(fast_math=True)
+        (tmp_path / "kernel.so").write_bytes(files_of(description, cpu)[".so"])
+        assert_right_through(arm_caller, tmp_path / "kernel.so", description, "first")
 
 
 def test_both_conventions_on_arm(arm_caller, tmp_path):

@@ -63,7 +63,7 @@ def long_attention():
     return sketch.parse(*results)
 
 
-@pytest.mark.parametrize("schedule", NAMES)
+@pytest.mark.parametrize("schedule", sorted(set(NAMES) - {"convolution"}))  # that one has `test_products.py`
 def test_each_schedule_is_right_in_graphs_that_use_it(schedule):
     descriptions = [
         scans_and_scatters(),

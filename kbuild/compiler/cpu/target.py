@@ -16,8 +16,8 @@ _X86 = {
     (*_SSE4, "avx", "f16c"): "ivybridge",
     _AVX2: "x86-64-v3 core-avx2 haswell broadwell skylake alderlake raptorlake meteorlake arrowlake sierraforest "
     "znver1 znver2 znver3",
-    _AVX512: "x86-64-v4 skylake-avx512 cascadelake cooperlake icelake-client icelake-server tigerlake rocketlake "
-    "sapphirerapids emeraldrapids graniterapids znver4 znver5",
+    _AVX512: "x86-64-v4 skylake-avx512 cascadelake icelake-client icelake-server tigerlake rocketlake",
+    (*_AVX512, "avx512bf16"): "cooperlake sapphirerapids emeraldrapids graniterapids znver4 znver5",
 }
 _ARM = "cortex-a53 cortex-a55 cortex-a72 cortex-a76 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 tsv110 ampere1"
 _NO_SVE = "-sve,-sve2"  # vectors are NEON's, and some hosts of these models have SVE turned off

@@ -1,4 +1,7 @@
-"""A sweep does attention one block of its scores at a time, so that they never exist as a whole."""
+"""A sweep runs a small graph on one block after another, so that a large tensor never exists as a whole.
+
+That tensor is attention's scores, or a convolution's padded images.
+"""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,6 +20,7 @@ class Window(NamedTuple):
     segments: Layout  # where each segment's matrix starts
     row_stride: int = 0
     column_stride: int = 0
+    layout: Layout | None = None  # of an output's elements, if they are not next to one another
 
 
 class State(NamedTuple):
@@ -36,7 +40,7 @@ class BlockGraph(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """Scores of [batches, rows, columns] in blocks of [height, width]. The last along each axis may be short.
+    """A space of [batches, rows, columns] in blocks of [height, width]. The last along each axis may be short.
 
     A segment is every `segments`th block of rows in one batch. One thread takes all of a segment's blocks, in order.
     """
@@ -60,7 +64,8 @@ class Grid(NamedTuple):
 @dataclass(frozen=True)
 class Sweep:
     digest: str  # of all the rest
-    pin_key: str = field(compare=False, repr=False)  # the same under every tiling
+    kind: str = field(compare=False, repr=False)  # the schedule that takes it
+    pin_key: str = field(compare=False, repr=False)  # the same under every tiling, if it has several
     grid: Grid = field(compare=False, repr=False)
     body: BlockGraph = field(compare=False, repr=False)
     finish: BlockGraph | None = field(compare=False, repr=False)  # after a block of rows has met all its keys

@@ -266,6 +266,9 @@ def _contraction(
     a_shape: Shape, b_shape: Shape, batches: Shape, a: Node, b: Node
 ) -> tuple[tuple[Node, ...], Contraction]:
     left = _operand(a, a_shape, batches, _has_long_runs)
+    stored = _operand(a, a_shape, batches, _has_long_runs, widens=True) if _is_widened(left.node) else left
+    if stored.columns.axes == ((a_shape[-1], 1),) and is_known(a_shape[-1]):  # a product widens only whole rows
+        left = stored
     right = _operand(b, b_shape, batches, _is_strided_matrix, widens=True)
     if _panel_of(in_panels := _operand(b, b_shape, batches, _is_in_panels)):
         right = in_panels

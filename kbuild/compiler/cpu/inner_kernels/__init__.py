@@ -2,7 +2,7 @@
 
 | it has | which |
 |---|---|
-| `tiles(shape, dtype, target)` | gives the tiles that it can sum for this product, type and CPU, if any |
+| `tiles(shape, types, target)` | gives the tiles that it can sum for this product, types and CPU, if any |
 | `multiply(code, tile, factors)` | emits the sums of one tile |
 | `TAKES_COPIES` | says whether it can read operands that `products/packing.py` has copied |
 """
@@ -12,17 +12,16 @@ import pkgutil
 from collections.abc import Iterator
 from typing import Protocol, cast
 
-from kbuild.compiler.cpu.products.tile import Factors, Sums, Tile
+from kbuild.compiler.cpu.products.tile import Factors, Sums, Tile, Types
 from kbuild.compiler.ir.nodes import Contraction
 from kbuild.compiler.llvm.builder import Code
 from kbuild.compiler.llvm.target import Target
-from kbuild.description.dtypes import DType
 
 
 class InnerKernel(Protocol):
     TAKES_COPIES: bool
 
-    def tiles(self, shape: Contraction, dtype: DType, target: Target) -> Iterator[Tile]: ...
+    def tiles(self, shape: Contraction, types: Types, target: Target) -> Iterator[Tile]: ...
 
     def multiply(self, code: Code, tile: Tile, factors: Factors) -> Sums: ...
 

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 
-from kbuild.compiler.cpu.products.tile import Factors, Sums, Tile, tiles_of
+from kbuild.compiler.cpu.products.tile import Factors, Sums, Tile, Types, tiles_of
 from kbuild.compiler.ir.nodes import Contraction
 from kbuild.compiler.llvm import conversions, vector_memory
 from kbuild.compiler.llvm.builder import Code, Value
 from kbuild.compiler.llvm.index_math import Index, count, plus, times
 from kbuild.compiler.llvm.target import Target
-from kbuild.description.dtypes import DType
 from kbuild.description.sizes import hint
 
 TAKES_COPIES = True
@@ -16,9 +15,9 @@ _SUMS_FOR_LATENCY = 8  # so many must be in flight to keep two multipliers busy
 _MOST_HEIGHT = 14
 
 
-def tiles(shape: Contraction, dtype: DType, target: Target) -> Iterator[Tile]:
-    lanes = min(target.vector_bytes // dtype.size, shape.b_panel or target.vector_bytes)
-    most = min(-(-hint(shape.columns) // lanes), target.vector_registers // 8 + (lanes * dtype.size < 64))
+def tiles(shape: Contraction, types: Types, target: Target) -> Iterator[Tile]:
+    lanes = min(target.vector_bytes // types.sums.size, shape.b_panel or target.vector_bytes)
+    most = min(-(-hint(shape.columns) // lanes), target.vector_registers // 8 + (lanes * types.sums.size < 64))
     # Arm multiplies by a lane of a register, so each row's factor takes one.
     for_factors = 4 if target.arch == "aarch64" else 1 if target.has_fma else 2
     for vectors in (n for n in range(1, 1 + most) if shape.b_panel % (n * lanes) == 0):
@@ -32,7 +31,7 @@ def cycles_of(height: int, vectors: int) -> float:
 
 
 def multiply(code: Code, tile: Tile, factors: Factors) -> Sums:
-    element, right_element = map(conversions.stored_element, (factors.dtype, factors.right_dtype))
+    element, right_element = map(conversions.stored_element, (factors.types.sums, factors.types.right))
 
     def vectors_at(place: Value) -> list[Value]:
         if (stride := factors.column_stride) is None:
@@ -41,7 +40,7 @@ def multiply(code: Code, tile: Tile, factors: Factors) -> Sums:
             ]
         places = (code.offset(place, start * stride, right_element) for start in tile.starts)
         stored = (vector_memory.load(x, right_element, stride, tile.used, tile.width) for x in places)
-        return [conversions.widen(x, factors.right_dtype) for x in stored]
+        return [conversions.widen(x, factors.types.right) for x in stored]
 
     def one_run(number: Index, carried: Sums) -> Sums:
         run = factors.run(number)

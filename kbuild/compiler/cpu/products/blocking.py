@@ -4,10 +4,9 @@ import functools
 from typing import NamedTuple
 
 from kbuild.compiler.cpu.inner_kernels import INNER_KERNELS, broadcast
-from kbuild.compiler.cpu.products.tile import Tile
+from kbuild.compiler.cpu.products.tile import Tile, Types
 from kbuild.compiler.ir.nodes import Contraction
 from kbuild.compiler.llvm.target import Target
-from kbuild.description.dtypes import DType
 from kbuild.description.sizes import divides, hint, is_known, smaller, surely_at_least
 
 _TINY_PRODUCT = 4096  # multiplications; a tile of one row is then quicker to compile, and as fast
@@ -45,6 +44,7 @@ class Blocking(NamedTuple):
     band: int  # the most tiles whose sums are kept between chunks
     packs_right: bool = False
     packed_tiles: int = 0  # of the left operand, copied at a time; 0 if it is read in place
+    widens_left: bool = False  # that copy has whole rows, since it serves only to widen 16-bit floats
     splits: int = 1  # the chunks are dealt out to so many partial results, which a later task adds up in order
 
     @property
@@ -61,18 +61,27 @@ class Blocking(NamedTuple):
 
 
 def choose_blocking(
-    shape: Contraction, dtype: DType, target: Target, preferences: Preferences, right_repeats: bool = False
+    shape: Contraction, types: Types, target: Target, preferences: Preferences, right_repeats: bool = False
 ) -> Blocking:
     """A right operand that the next tile of a chain has too is worth copying whole, once."""
-    tile = _choose_tile(shape, dtype, target, preferences.vectors, preferences.kernel)
+    blocking = _blocking(shape, types, target, preferences, right_repeats)
+    if types.left != types.sums and INNER_KERNELS[blocking.tile.kernel].TAKES_COPIES:
+        return blocking._replace(packed_tiles=1, widens_left=True)
+    return blocking
+
+
+def _blocking(
+    shape: Contraction, types: Types, target: Target, preferences: Preferences, right_repeats: bool
+) -> Blocking:
+    tile = _choose_tile(shape, types, target, preferences.vectors, preferences.kernel)
     if shape.b_panel or not INNER_KERNELS[tile.kernel].TAKES_COPIES:
-        return _for_panels(shape, tile, dtype.size)
-    is_thin = _is_thin(shape, tile, dtype.size) and not right_repeats
-    usual = _thin(shape, tile, dtype.size, preferences) if is_thin else None
-    usual = usual or _packed(shape, tile, dtype.size, target, preferences, right_repeats)
+        return _for_panels(shape, tile, types.sums.size)
+    is_thin = _is_thin(shape, tile, types.sums.size) and not right_repeats
+    usual = _thin(shape, tile, types.sums.size, preferences) if is_thin else None
+    usual = usual or _packed(shape, tile, types.sums.size, target, preferences, right_repeats)
     splits = _splits_for(shape, usual, preferences.splits_depth)
     if splits > 1 and not is_thin:
-        usual = _packed(shape, tile, dtype.size, target, preferences, False, shape.a_depth.size // splits)
+        usual = _packed(shape, tile, types.sums.size, target, preferences, False, shape.a_depth.size // splits)
     return usual._replace(splits=-(-usual.chunks // -(-usual.chunks // splits))) if splits > 1 else usual
 
 
@@ -172,18 +181,18 @@ def _tile_counts(shape: Contraction, tile: Tile) -> tuple[int, int]:
 
 
 @functools.lru_cache(256)
-def _choose_tile(shape: Contraction, dtype: DType, target: Target, vectors: int, kernel: str) -> Tile:
+def _choose_tile(shape: Contraction, types: Types, target: Target, vectors: int, kernel: str) -> Tile:
     multiplications = shape.a_batches.size * shape.a_rows.size * shape.a_depth.size * shape.columns
     if not shape.b_panel and surely_at_least(_TINY_PRODUCT, multiplications):
-        lanes, line = target.vector_bytes // dtype.size, shape.a_rows.axes[-1][0] if shape.a_rows.axes else 1
+        lanes, line = target.vector_bytes // types.sums.size, shape.a_rows.axes[-1][0] if shape.a_rows.axes else 1
         return Tile("broadcast", broadcast.cycles_of(1, 2), 1, min(shape.columns, 2 * lanes), lanes, line, True)
-    candidates = [tile for x in INNER_KERNELS.values() for tile in x.tiles(shape, dtype, target)]
+    candidates = [tile for x in INNER_KERNELS.values() for tile in x.tiles(shape, types, target)]
     preferred = [tile for tile in candidates if vectors in (0, tile.vectors) and kernel in ("", tile.kernel)]
 
     def cycles(tile: Tile) -> float:
         tiles, panels = map(hint, _tile_counts(shape, tile))
         # The right operand comes from the second level of the cache, and rows a page apart share a set in the first.
-        crowded = tile.height > 8 and divides(4096, shape.a_rows.last_stride * dtype.size)
+        crowded = tile.height > 8 and divides(4096, shape.a_rows.last_stride * types.sums.size)
         each = tile.cycles + tile.vectors / 8 + tile.height / 16 + (0 if tile.is_even else 0.5) + 4 * crowded
         is_turned = shape.b_columns != 1 and INNER_KERNELS[tile.kernel].TAKES_COPIES
         return tiles * panels * each + is_turned * hint(shape.columns) * _TURNING_CYCLES

@@ -10,7 +10,7 @@ from kbuild.compiler.cpu.products import results
 from kbuild.compiler.cpu.products.blocking import Blocking
 from kbuild.compiler.cpu.products.packing import Packer, panel_size, tile_size
 from kbuild.compiler.cpu.products.places import Chunk, Places
-from kbuild.compiler.cpu.products.tile import Factors, Run, Sums
+from kbuild.compiler.cpu.products.tile import Factors, Run, Sums, Types
 from kbuild.compiler.cpu.program import Loops
 from kbuild.compiler.ir.nest import Nest
 from kbuild.compiler.ir.nodes import Buffer, Contraction
@@ -82,6 +82,9 @@ class _Emitter:
     def _at(self, pointer: Value, index: Index) -> Value:
         return self._code.offset(pointer, index, self._element)
 
+    def _in_left(self, pointer: Value, index: Index) -> Value:
+        return self._code.offset(pointer, index, conversions.stored_element(self._loops.left.dtype))
+
     def _in_right(self, pointer: Value, index: Index) -> Value:
         return self._code.offset(pointer, index, conversions.stored_element(self._loops.right.dtype))
 
@@ -118,7 +121,7 @@ class _Emitter:
         code, loops, shape, blocking = self._code, self._loops, self._shape, self._blocking
         chunk, left = (
             self._places.chunk(number),
-            self._at(self._frame.pointer(loops.left), locate(band.batch, shape.a_batches)),
+            self._in_left(self._frame.pointer(loops.left), locate(band.batch, shape.a_batches)),
         )
         depth = plus(times(chunk.first_run, blocking.run), chunk.first_step)
         start = plus(locate(band.batch, shape.b_batches), times(depth, shape.b_depth))
@@ -130,7 +133,7 @@ class _Emitter:
             if loops.left_copy:
                 rows = [self._at(self._frame.pointer(loops.left_copy), times(tile - group, tile_size(blocking)))]
             else:
-                rows = [self._at(left, offset) for offset in self._places.row_starts(top)]
+                rows = [self._in_left(left, offset) for offset in self._places.row_starts(top)]
             matrix = plus(times(band.split, shape.a_batches.size), band.batch)
             corner = times(plus(times(matrix, shape.a_rows.size), top), shape.columns)
             height = (
@@ -154,7 +157,13 @@ class _Emitter:
         def one_group(group: Index, _: list[Value]) -> None:
             assert loops.left_copy
             stop, copy = least(plus(group, blocking.packed_tiles), band.tiles), self._frame.pointer(loops.left_copy)
-            self._packer.pack_left(left, copy, plus(band.first_tile, group), stop - group, chunk)
+            if blocking.widens_left:
+                starts = self._places.row_starts(self._places.top_row(plus(band.first_tile, group)))
+                starts += [plus(starts[0], n * shape.a_rows.last_stride) for n in range(len(starts), self._tile.height)]
+                rows = [self._in_left(left, plus(x, self._places.run_start(chunk, 0))) for x in starts]
+                self._packer.widen_left(rows, loops.left.dtype, copy, chunk.steps)
+            else:
+                self._packer.pack_left(left, copy, plus(band.first_tile, group), stop - group, chunk)
             count(code, group, stop, 1, functools.partial(one_tile, group))
 
         if loops.left_copy:
@@ -188,13 +197,19 @@ class _Emitter:
         else:
             first = self._in_right(right, self._places.column_start(column))
             right_stride, column_stride, right_dtype = shape.b_depth, shape.b_columns, loops.right.dtype
-        in_place = shape.a_rows.last_stride, shape.a_depth.last_stride
-        left_strides = (1, self._tile.height) if loops.left_copy else in_place
+        if loops.left_copy:
+            left_dtype, left_strides = (
+                dtype,
+                (blocking.chunk_depth, 1) if blocking.widens_left else (1, self._tile.height),
+            )
+        else:
+            left_dtype, left_strides = loops.left.dtype, (shape.a_rows.last_stride, shape.a_depth.last_stride)
 
         def run(number: Index) -> Run:
             done = times(number, chunk.steps)
-            start = times(done, self._tile.height) if loops.left_copy else self._places.run_start(chunk, number)
-            lefts, element = [self._at(row, start) for row in rows], conversions.stored_element(right_dtype)
+            start = times(done, left_strides[1]) if loops.left_copy else self._places.run_start(chunk, number)
+            left_element, element = map(conversions.stored_element, (left_dtype, right_dtype))
+            lefts = [self._code.offset(row, start, left_element) for row in rows]
             return Run(lefts, self._code.offset(first, times(done, right_stride), element), done)
 
         ahead, ahead_stride = None, 0
@@ -204,7 +219,9 @@ class _Emitter:
             start = plus(times(plus(band.first_panel, blocking.strip), size), times(part, size // _FETCHING_TILES))
             ahead, ahead_stride = self._in_right(right, start), self._tile.columns // _FETCHING_TILES
         strides = (*left_strides, right_stride, column_stride)
-        return Factors(dtype, right_dtype, chunk.runs, chunk.steps, run, *strides, ahead, ahead_stride)
+        return Factors(
+            Types(left_dtype, right_dtype, dtype), chunk.runs, chunk.steps, run, *strides, ahead, ahead_stride
+        )
 
     def _add_to_band(self, number: Index, sums: Sums, band: _Band, chunk: Value, where: results.Place) -> None:
         assert self._loops.band_sums

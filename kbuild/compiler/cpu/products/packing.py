@@ -11,6 +11,7 @@ from kbuild.compiler.llvm.index_math import (
     Index,
     as_value,
     count,
+    count_if_any,
     digits,
     least,
     locate,
@@ -104,6 +105,22 @@ class Packer:
         last = self._places.chunk(self._blocking.chunks - 1)
         assert isinstance(last.runs, int) and isinstance(last.steps, int)
         return last.runs * last.steps
+
+    def widen_left(self, rows: list[Value], dtype: DType, copy: Value, steps: Index) -> None:
+        """Of one tile, whose rows start here. Each is contiguous."""
+        code, element = self._code, conversions.stored_element(dtype)
+        lanes = code.target.vector_bytes // self._dtype.size
+
+        def move(first: Index, stop: Index, width: int) -> None:
+            def of_each_row(step: Index, _: list[Value]) -> None:
+                for number, row in enumerate(rows):
+                    x = conversions.widen(code.load(code.offset(row, step, element), element, width), dtype)
+                    code.store(self._at(copy, plus(step, number * self._blocking.chunk_depth)), x)
+
+            count_if_any(code, first, stop, width, of_each_row)
+
+        move(0, steps & -lanes, lanes)
+        move(steps & -lanes, steps, 1)
 
     def pack_left(self, left: Value, copy: Value, first: Index, tiles: Index, chunk: Chunk) -> None:
         """Its rows lie side by side, and each step of depth is far from the last."""

@@ -14,6 +14,14 @@ _SCATTERED_HEIGHT = 8  # rows that are not evenly spaced each take a register fo
 Sums = list[Value]  # a tile's vectors, row after row
 
 
+class Types(NamedTuple):
+    """An operand has the type of the sums, or else is a 16-bit float where they are float32."""
+
+    left: DType
+    right: DType
+    sums: DType
+
+
 class Tile(NamedTuple):
     kernel: str  # its name in `inner_kernels`
     cycles: float  # for one step of depth
@@ -69,8 +77,7 @@ class Run(NamedTuple):
 class Factors(NamedTuple):
     """What an inner kernel multiplies: so many runs, each of so many steps of depth. Strides are in elements."""
 
-    dtype: DType  # of the left operand and of the sums
-    right_dtype: DType
+    types: Types  # of what it reads, which may be a copy
     runs: Index
     steps: Index
     run: Callable[[Index], Run]

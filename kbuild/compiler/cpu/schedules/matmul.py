@@ -8,6 +8,7 @@ from kbuild.compiler.cpu.inner_kernels import INNER_KERNELS
 from kbuild.compiler.cpu.products.blocking import Blocking, Preferences, choose_blocking
 from kbuild.compiler.cpu.products.loops import ProductLoops
 from kbuild.compiler.cpu.products.packing import panel_size, tile_size
+from kbuild.compiler.cpu.products.tile import Types
 from kbuild.compiler.cpu.program import Task
 from kbuild.compiler.cpu.schedules.common import combining_task
 from kbuild.compiler.cpu.schedules.context import Context
@@ -42,7 +43,8 @@ def schedule(stage: Stage, context: Context) -> list[Task] | str:
         return tasks
     preferences = TILINGS.get(tiling, Preferences())
     preferences = preferences._replace(splits_depth=False) if context.is_serial else preferences
-    blocking = choose_blocking(shape, stage.result.dtype, context.target, preferences, stage.right_repeats)
+    types = Types(stage.operands[0].dtype, stage.operands[1].dtype, stage.result.dtype)
+    blocking = choose_blocking(shape, types, context.target, preferences, stage.right_repeats)
     if blocking.splits == 1:
         return [_task(stage, shape, blocking)]
     partial = Buffer(stage.result.dtype, blocking.splits * stage.result.size)
@@ -82,7 +84,7 @@ def _packed_ahead(stage: Routine, shape: Contraction, context: Context) -> list[
     """A task of its own copies the whole right operand into panels once, which all the threads then read."""
     (left, right), depth = stage.operands, shape.a_depth.size
     panel = _PANEL_VECTORS * context.target.vector_bytes // right.dtype.size
-    if shape.b_panel or shape.a_batches.size != 1 or right.dtype != left.dtype:
+    if shape.b_panel or shape.a_batches.size != 1 or right.dtype != stage.result.dtype:
         return None
     if not is_known(depth, shape.columns) or depth < 2 or shape.columns <= panel or not divides(panel, shape.columns):
         return None

@@ -5,8 +5,9 @@ the rows follow, among them a softmax, and products use them up. Where the resul
 as from a forward pass to its gradient, a later sweep computes the scores again.
 """
 
-from kbuild.compiler.passes.attention.region import Links, find_region
+from kbuild.compiler.passes.attention.region import find_region
 from kbuild.compiler.passes.attention.sweeping import WHOLE, with_sweeps
+from kbuild.compiler.passes.links import Links
 from kbuild.compiler.passes.pins import Pins
 from kbuild.compiler.passes.rewrite import simplified
 from kbuild.description.graph import Graph, Op

@@ -5,7 +5,8 @@ from enum import Enum
 
 from kbuild.compiler.ir.layout import Layout, broadcast_strides
 from kbuild.compiler.ir.sweeps import BlockGraph, Grid, State, Window
-from kbuild.compiler.passes.attention.region import Links, Phases, Region, matrix_of, swaps_last_axes
+from kbuild.compiler.passes.attention.region import Phases, Region, matrix_of, swaps_last_axes
+from kbuild.compiler.passes.links import Links
 from kbuild.description.builder import Builder, Span
 from kbuild.description.graph import ELEMENTWISE, Graph, Op, Output, Shape, Tensor
 

@@ -3,31 +3,11 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from kbuild.compiler.passes.links import RESHAPING, Links
 from kbuild.description.dtypes import Number
-from kbuild.description.graph import ELEMENTWISE, Graph, Op, Shape, Tensor
+from kbuild.description.graph import ELEMENTWISE, Op, Shape, Tensor
 
-RESHAPING = frozenset({"Reshape", "BroadcastTo"})
 _MOST_OPS = 128  # on the scores, and in a chain of others that a block computes
-
-
-class Links:
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.results = graph, {x.id for x in graph.results}
-        self.producers = {op.output.id: op for op in graph.ops}
-        self.readers: dict[int, list[Op]] = defaultdict(list)
-        for op in graph.ops:
-            for operand in dict.fromkeys(x.id for x in op.inputs):
-                self.readers[operand].append(op)
-
-    def made_by(self, x: Tensor, *names: str) -> Op | None:
-        op = self.producers.get(x.id)
-        return op if op and op.name in names else None
-
-    def unshaped(self, x: Tensor) -> Tensor:
-        """What it is a reshape or a broadcast of."""
-        while op := self.made_by(x, *RESHAPING):
-            x = op.inputs[0]
-        return x
 
 
 def matrix_of(x: Tensor) -> Shape:

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from kbuild.compiler.ir.layout import Layout
 from kbuild.compiler.ir.sweeps import KEYS_GRANULE, Grid, Sweep, Window
 from kbuild.compiler.passes.attention.block import Block, Scope
-from kbuild.compiler.passes.attention.region import Links, Phases, Region, matrix_of
+from kbuild.compiler.passes.attention.region import Phases, Region, matrix_of
 from kbuild.compiler.passes.attention.running import linear_totals, run_softmax
 from kbuild.compiler.passes.attention.visible import visible_columns
+from kbuild.compiler.passes.links import Links
 from kbuild.compiler.passes.pins import Pins, key_of
 from kbuild.compiler.passes.rewrite import builder_after, without_unused_ops
 from kbuild.description.builder import Builder
@@ -98,7 +99,7 @@ def _sweep(b: Builder, scope: Scope, sinks: Sequence[Op], results: Sequence[Op],
         starts.append(starts[-1] + op.output.size * (grid.segments if op in by_key else 1))
     limits = visible and scope.window(visible, region.softmax.scores.shape[:-2], grid, 1)
     parts = (grid, body.done(), None if last is body else last.done(), tuple(cleared), limits)
-    sweep = Sweep(key_of(parts), key_of(shape), *parts)
+    sweep = Sweep(key_of(parts), "attention", key_of(shape), *parts)
     flat = b.add("Sweep", scope.operands.values(), (starts[-1],), results[0].output.dtype, sweep=sweep)
     for op, start, stop in zip(results, starts, starts[1:]):
         _define(b, scope, op, b.take(flat, 0, range(start, stop)))

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 from kbuild.compiler.ir.sweeps import Grid
 from kbuild.compiler.passes.attention.block import Scope
-from kbuild.compiler.passes.attention.region import RESHAPING, matrix_of
+from kbuild.compiler.passes.attention.region import matrix_of
+from kbuild.compiler.passes.links import RESHAPING
 from kbuild.description.builder import Builder
 from kbuild.description.dtypes import FLOAT32, INT32
 from kbuild.description.graph import Op, Tensor
