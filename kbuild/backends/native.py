@@ -150,6 +150,12 @@ class NativeBackend:
         graph = cases_of(job.description)[0].graph if job.description.dynamic else graph
         return summarise(graph, self._target_for(job), self._pins_for(job.description.name))
 
+    def launches(self, job: Job) -> list[str]:
+        """Of the GPU kernel that `compile` would give, as text."""
+        from kbuild.compiler.cuda.pipeline import lines_of
+
+        return lines_of(self._gpu_source(job)) if job.process == "cuda" else []
+
     def _capability_for(self, job: Job) -> str:
         stated = job.description.target_info.get("compute_capability")
         return str(stated or job.description.document.get("compute_capability") or self._capability)

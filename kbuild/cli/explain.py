@@ -47,7 +47,7 @@ def run(arguments: Namespace) -> int:
         state = {"folder": found.folder, "stale": found.stale, "last_built": found.last_built}
         about = {"name": found.description.name, "backend": winner, "layers": layers_of(found.description.document)}
         plan = {"graph": list(drawing.as_lines(found.description)), "stages": [x._asdict() for x in found.stages]}
-        print(json.dumps({**about, **state, "candidates": candidates, **plan}))
+        print(json.dumps({**about, **state, "candidates": candidates, **plan, "launches": found.launches}))
     else:
         _show(found)
     return 0 if winner else 1
@@ -79,6 +79,8 @@ def _show(found: Explanation) -> None:
         print_table(("stage", "schedule", "threads", "bytes", "FLOPs", "work"), *stages)
     for number, stage in enumerate(found.stages, 1):
         _show_stage(number, stage)
+    for line in found.launches:
+        print(line)
     rows = [("backend", "blockDim", "time", "memory", "a call", "result")]
     for one in found.candidates:
         blocks = "-" if one.block_dim is None else str(one.block_dim)

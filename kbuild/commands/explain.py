@@ -26,6 +26,7 @@ class Explanation(NamedTuple):
     last_built: str  # why it was built the last time; empty if unknown
     candidates: Sequence[Candidate]
     stages: Sequence[Any]  # a `StageSummary` for each, if the winner can tell
+    launches: Sequence[str]  # likewise, for a GPU
 
 
 def explain(path: str, output: str | None, settings: Settings, dims: Mapping[str, int] | None) -> Explanation:
@@ -62,5 +63,5 @@ def explain(path: str, output: str | None, settings: Settings, dims: Mapping[str
         description = parse(sources.for_gpu(data) if target == "cuda" else data)
         winner = next((engine.registry[one.backend] for one in candidates if one.status == "won"), None)
         job = Job(description, retarget=target == "cpu")
-        stages = getattr(winner, "stages", lambda _: ())(job)
-    return Explanation(description, output, kernel.reason, story.reason, candidates, stages)
+        stages, launches = (getattr(winner, method, lambda _: ())(job) for method in ("stages", "launches"))
+    return Explanation(description, output, kernel.reason, story.reason, candidates, stages, launches)

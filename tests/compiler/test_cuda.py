@@ -212,6 +212,7 @@ DYNAMIC = {
     "broadcast": lambda s: [s.op("Exp", s.op("Add", s.input([-1, -1]), s.input([-1, 1])))],
     "transpose": lambda s: [s.op("Transpose", s.op("Neg", s.input([-1, 6])), shape=[6, -1], perm=[1, 0])],
     "rows": lambda s: [s.op("Sqrt", total(s, x := s.op("Abs", s.input([-1, -1])), 1)), x],
+    "two extents": lambda s: [x := s.op("Add", s.input([-1, 3]), s.input([-1, 3])), s.op("Mul", x, s.input([-1, 3]))],
     "columns": lambda s: [total(s, s.input([-1, 5, -1], "float16"), 0, 1)],
 }
 

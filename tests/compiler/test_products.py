@@ -74,8 +74,9 @@ def attention_beside_a_large_op():
 def test_large_stages_have_work_for_many_threads(cpu):
     for description in (product(4096, 4096, 4096), product(27, 100_352, 64, 1), attention_beside_a_large_op()):
         program = pipeline.program_of(description.graph, NAMED[cpu])
-        long = [step for step in program.steps if sum(x.task.cycles for x in step.tasks) > program.cycles / 200]
-        assert min(step.threads for step in long) >= 64 and max(step.threads for step in long) >= 100
+        tasks = [(x.task.cycles, x.stage, step.threads) for step in program.steps for x in step.tasks]
+        threads = {stage: threads for _, stage, threads in sorted(tasks, key=lambda task: task[0])}  # of its longest
+        assert min(threads.values()) >= 100
         assert program.workspace_bytes <= 140 << 20
 
 

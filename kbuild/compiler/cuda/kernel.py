@@ -30,7 +30,7 @@ class Source(NamedTuple):
     threads: int
     shared_bytes: int
     workspace_bytes: int
-    schedules: list[str]
+    plan: Plan
     facts: dict[str, Any]  # more for the `.json`
 
 
@@ -89,8 +89,8 @@ def write_kernel(name: str, graph: Graph, target: Target) -> Source:
 
     symbol = symbol_for(name)
     shared_bytes = define_entry(code, symbol, parameters, plan.threads, body)
-    names, blocks = sorted({launch.schedule for launch in plan.launches}), ends[-1] if ends else 1
-    return Source(code.text(), symbol, parameters, blocks, plan.threads, shared_bytes, workspace_bytes, names, {})
+    blocks = ends[-1] if ends else 1
+    return Source(code.text(), symbol, parameters, blocks, plan.threads, shared_bytes, workspace_bytes, plan, {})
 
 
 def _index_type(plan: Plan, buffers: Sequence[Buffer]) -> str:

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from kbuild.compiler.cuda.rows import Rows, accumulation, rows_of
-from kbuild.compiler.cuda.schedules import Launch, elementwise, routines
+from kbuild.compiler.cuda.schedules import Launch, any_sizes, elementwise, routines
 from kbuild.compiler.cuda.schedules import rows as by_rows
 from kbuild.compiler.cuda.target import UnfitError
 from kbuild.compiler.cuda.threads import Thread
@@ -16,14 +17,14 @@ from kbuild.compiler.llvm.builder import Value
 from kbuild.compiler.llvm.index_math import Index, count
 from kbuild.compiler.passes.costs import CostModel
 from kbuild.compiler.passes.lower import lower
-from kbuild.compiler.passes.rewrite import rewrite
+from kbuild.compiler.passes.rewrite import rewrite, without_unused_ops
 from kbuild.compiler.passes.staging import plan_stages
-from kbuild.description import Graph
+from kbuild.description import Graph, Tensor, sizes
 
 _COSTS = CostModel(
     cache_bytes=0,
     most_weight=700,
-    most_streams=0,
+    most_streams=1 << 30,
     long_stream=1 << 62,
     cheap_weight=0,
     turning_weight=700,
@@ -40,11 +41,46 @@ class Plan(NamedTuple):
     in_workspace: list[Buffer]
 
 
-def plan_launch(graph: Graph, fast_math: bool) -> Plan:
-    """Raises `UnfitError`."""
+def _stages_of(graph: Graph, fast_math: bool) -> list[Stage]:
     stages = [x for level in plan_stages(lower(rewrite(graph, fast_math)), _COSTS).levels for x in level]
     if any(isinstance(stage, Routine) and isinstance(stage.operation, Contraction) for stage in stages):
         raise UnfitError("matrix products and convolutions are left to the next backend")
+    return stages
+
+
+def plan_for_any_sizes(graph: Graph, fast_math: bool) -> Plan:
+    """Every thread takes part in each launch, one after the other. Raises `UnfitError`."""
+    if graph.writes or graph.status:
+        raise UnfitError("a kernel for unknown sizes has no Assign, and no index to check; --dim gives the sizes")
+    graph = _as_never_empty(graph)
+    # Results may be broadcast to different extents, so each is computed from the inputs alone.
+    alone = [tuple(x if x is own else x._replace(source=None) for x in graph.outputs) for own in graph.outputs]
+    parts = [_stages_of(without_unused_ops(graph._replace(outputs=outputs)), fast_math) for outputs in alone]
+    stages = [stage for part in parts for stage in part]
+    if (launches := any_sizes.schedule(stages)) is None:
+        raise UnfitError(
+            "a kernel for unknown sizes has no workspace, which one of its loops needs; --dim gives the sizes"
+        )
+    return Plan(launches, _THREADS, stages, [])
+
+
+def _as_never_empty(graph: Graph) -> Graph:
+    """Such a kernel guards each of its loops, so an address can take for granted that no extent is 0."""
+    tensors = [*graph.inputs, *(op.output for op in graph.ops)]
+    atoms = {atom for x in tensors for extent in x.shape for atom in sizes.extents_in(extent)}
+    values = {x: sizes.unknown_extent(x.operands[0], x.operands[1], 1, x.hint) for x in atoms}
+
+    def changed(x: Tensor) -> Tensor:
+        return x._replace(shape=tuple(sizes.substituted(extent, values) for extent in x.shape))
+
+    ops = tuple(op._replace(inputs=tuple(map(changed, op.inputs)), output=changed(op.output)) for op in graph.ops)
+    outputs = tuple(x._replace(source=x.source and changed(x.source)) for x in graph.outputs)
+    return graph._replace(inputs=tuple(map(changed, graph.inputs)), ops=ops, outputs=outputs)
+
+
+def plan_launch(graph: Graph, fast_math: bool) -> Plan:
+    """Raises `UnfitError`."""
+    stages = _stages_of(graph, fast_math)
     parts = _connected(stages)
     rows = [rows_of(part) for part in parts]
     is_narrow = any(x and _is_narrow(x, graph) for x in rows)
@@ -117,17 +153,26 @@ def _has_race(stages: Sequence[Stage], all_rows: Sequence[Rows], graph: Graph) -
 
 
 def _in_one_block(stages: Sequence[Stage], graph: Graph) -> Launch:
+    return InOneBlock([_schedule(stage, rows_of([stage]), _MOST_THREADS, graph) for stage in stages])
+
+
+@dataclass(frozen=True)
+class InOneBlock(Launch):
     """One block plays each stage's blocks in turn, with a barrier after each."""
-    launches = [_schedule(stage, rows_of([stage]), _MOST_THREADS, graph) for stage in stages]
 
-    def emit(thread: Thread, _: Value) -> None:
-        for launch in launches:
+    launches: Sequence[Launch]
+    schedule = "one block"
+    blocks = 1
 
-            def play(block: Index, _: list[Value], launch: Launch = launch) -> None:
-                launch.emit(thread, thread.index(block))
+    def describe(self) -> str:
+        return "; then ".join(launch.describe() for launch in self.launches)
+
+    def emit(self, thread: Thread, block: Value) -> None:
+        for launch in self.launches:
+
+            def play(number: Index, _: list[Value], launch: Launch = launch) -> None:
+                launch.emit(thread, thread.index(number))
                 thread.barrier()
 
             count(thread.code, thread.index(0), launch.blocks, 1, play)
             thread.release_shared()
-
-    return Launch("one block", 1, emit)

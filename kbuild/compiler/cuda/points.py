@@ -13,6 +13,7 @@ from kbuild.compiler.llvm import conversions, elementwise, vector_memory
 from kbuild.compiler.llvm.builder import Value
 from kbuild.compiler.llvm.index_math import Index, plus, times
 from kbuild.description.dtypes import INT64
+from kbuild.description.sizes import is_known
 
 _WIDEST_ACCESS = 16
 _MOST_WEIGHT = 480  # of all the lanes; a heavier body is bound by arithmetic, and would only need more registers
@@ -46,11 +47,16 @@ class Point:
         self._positions: dict[tuple[int, ...], Index] = {}
         self._values = dict(given or {})
 
-    def run(self) -> list[Value]:
-        """Does the stores, after every load. Gives the value for each reduction."""
+    def values(self) -> list[Value]:
+        """What each store takes."""
         for term in self._nest.terms:
             if term not in self._values:
                 self._values[term] = self._compute(term)
+        return [self._vector(store.term) for store in self._nest.stores]
+
+    def run(self) -> list[Value]:
+        """Does the stores, after every load. Gives the value for each reduction."""
+        self.values()
         for store in self._nest.stores:
             if not store.reduction:
                 self.store(store, self._vector(store.term))
@@ -103,7 +109,7 @@ class Point:
                 [self._vector(x) if lanes > 1 else self._values[x] for x in term.operands],
                 term.operands[-1],
             )
-            known = last.value if isinstance(last, terms.Constant) else None
+            known = last.value if isinstance(last, terms.Constant) and is_known(last.value) else None
             return elementwise.apply(term.op, operands, last.dtype, term.dtype, known)
         element = conversions.stored_element(term.dtype)
         if isinstance(term, terms.Iota):

@@ -1,15 +1,21 @@
 """Ways to give a part of a kernel to blocks of threads."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+import abc
 
 from kbuild.compiler.cuda.threads import Thread
 from kbuild.compiler.llvm.builder import Value
 
 
-class Launch(NamedTuple):
-    """Blocks that can run in any order."""
+class Launch(abc.ABC):
+    """Blocks that can run in any order. Each kind is a frozen dataclass of what its schedule has decided."""
 
     schedule: str
     blocks: int
-    emit: Callable[[Thread, Value], None]  # the code of one thread, given its block's number among these
+
+    @abc.abstractmethod
+    def describe(self) -> str:
+        """A line for `kbuild explain`."""
+
+    @abc.abstractmethod
+    def emit(self, thread: Thread, block: Value) -> None:
+        """Writes the code of one thread, given its block's number among these."""

@@ -1,6 +1,8 @@
 """Nests that reduce nothing: neighbouring threads take neighbouring points."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from kbuild.compiler.cuda.points import Point, lanes_for
 from kbuild.compiler.cuda.schedules import Launch
@@ -16,23 +18,28 @@ _MOST_TURNED = 4
 
 
 def schedule(nest: Nest, threads: int) -> Launch:
-    return _transpose(nest, threads) or _in_order(nest, threads)
-
-
-def _in_order(nest: Nest, threads: int) -> Launch:
     lanes = lanes_for(nest)
-    shares = nest.size // lanes
+    return _transpose(nest) or InOrder(nest, lanes, -(-nest.size // (lanes * threads)))
 
-    def emit(thread: Thread, block: Value) -> None:
-        share = block * threads + thread.number
-        is_inside = share < shares if shares % threads else None
+
+@dataclass(frozen=True)
+class InOrder(Launch):
+    nest: Nest
+    lanes: int  # points for each thread
+    blocks: int
+    schedule = "elementwise"
+
+    def describe(self) -> str:
+        return f"{self.lanes} neighbouring point{'s' * (self.lanes > 1)} for each thread"
+
+    def emit(self, thread: Thread, block: Value) -> None:
+        nest, lanes, shares = self.nest, self.lanes, self.nest.size // self.lanes
+        share = block * thread.threads + thread.number
+        is_inside = share < shares if shares % thread.threads else None
         thread.only_if(is_inside, lambda: Point(thread, nest, digits(times(share, lanes), nest.extents), lanes).run())
 
-    return Launch("elementwise", -(-shares // threads), emit)
 
-
-def _transpose(nest: Nest, threads: int) -> Launch | None:
-    """A block reads a square along its source's rows into shared memory, and writes it along the result's."""
+def _transpose(nest: Nest) -> Launch | None:
     *outer, last = range(len(nest.extents))
     crossing = [x for x in nest.loads if isinstance(x, terms.Load) and abs(x.access.strides[last]) > 1]
     across = next((dim for x in crossing for dim in outer if x.access.strides[dim] == 1), None)
@@ -40,8 +47,26 @@ def _transpose(nest: Nest, threads: int) -> Launch | None:
         return None
     turned = [x for x in crossing if x.access.strides[across] == 1][:_MOST_TURNED]
     squares = [-(-n // WARP) if dim in (across, last) else n for dim, n in enumerate(nest.extents)]
+    return Squares(nest, across, turned, squares, math.prod(squares))
 
-    def emit(thread: Thread, block: Value) -> None:
+
+@dataclass(frozen=True)
+class Squares(Launch):
+    """A block reads a square along its source's rows into shared memory, and writes it along the result's."""
+
+    nest: Nest
+    across: int  # the dimension that the source's rows lie along
+    turned: Sequence[terms.Load]
+    squares: Sequence[int]  # along each dimension
+    blocks: int
+    schedule = "transpose"
+
+    def describe(self) -> str:
+        return f"a square of {WARP}x{WARP} for each block, turned over in shared memory"
+
+    def emit(self, thread: Thread, block: Value) -> None:
+        nest, across, turned, squares, threads = self.nest, self.across, self.turned, self.squares, thread.threads
+        last = len(nest.extents) - 1
         corner = [times(n, WARP) if dim in (across, last) else n for dim, n in enumerate(digits(block, squares))]
         lane, first = thread.number & WARP - 1, thread.number >> 5
         # The spare column puts the elements of a column into different banks.
@@ -77,5 +102,3 @@ def _transpose(nest: Nest, threads: int) -> Launch | None:
         count(thread.code, first, WARP, threads // WARP, read)
         thread.barrier()
         count(thread.code, first, WARP, threads // WARP, write)
-
-    return Launch("transpose", math.prod(squares), emit)

@@ -1,5 +1,7 @@
 """Scans and scatters. A thread takes one sequence or one column, so sums keep their order."""
 
+from dataclasses import dataclass
+
 from kbuild.compiler.cuda.schedules import Launch
 from kbuild.compiler.cuda.threads import Thread
 from kbuild.compiler.ir.nodes import Scan, Scatter
@@ -15,15 +17,26 @@ def schedule(stage: Routine, threads: int) -> Launch:
     detail = stage.operation
     assert isinstance(detail, Scan | Scatter)
     shares = detail.shape[0] * detail.shape[2] if isinstance(detail, Scan) else detail.width
+    return OneEach(stage, detail, shares, type(detail).__name__.lower(), -(-shares // threads))
 
-    def emit(thread: Thread, block: Value) -> None:
-        share = block * threads + thread.number
-        if isinstance(detail, Scan):
-            thread.only_if(share < shares, lambda: _scan(thread, stage, detail, share))
+
+@dataclass(frozen=True)
+class OneEach(Launch):
+    stage: Routine
+    operation: Scan | Scatter
+    shares: int
+    schedule: str
+    blocks: int
+
+    def describe(self) -> str:
+        return f"a thread for each of {self.shares} {'sequences' if self.schedule == 'scan' else 'columns'}"
+
+    def emit(self, thread: Thread, block: Value) -> None:
+        share, stage, operation = block * thread.threads + thread.number, self.stage, self.operation
+        if isinstance(operation, Scan):
+            thread.only_if(share < self.shares, lambda: _scan(thread, stage, operation, share))
         else:
-            thread.only_if(share < shares, lambda: _scatter(thread, stage, detail, share))
-
-    return Launch(type(detail).__name__.lower(), -(-shares // threads), emit)
+            thread.only_if(share < self.shares, lambda: _scatter(thread, stage, operation, share))
 
 
 def _scan(thread: Thread, stage: Routine, scan: Scan, sequence: Value) -> None:

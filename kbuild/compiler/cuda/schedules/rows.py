@@ -5,6 +5,7 @@ Along a last axis that is reduced, a team's threads are neighbours. Where it is 
 
 import functools
 import math
+from dataclasses import dataclass
 
 from kbuild.compiler.cuda.points import Point, lanes_for
 from kbuild.compiler.cuda.rows import Rows
@@ -25,29 +26,46 @@ _LEAST_TRIPS = 8  # of each thread, before a row is shared with another block
 
 
 def schedule(rows: Rows, threads: int, accumulation: Store | None) -> Launch:
-    teams = _Teams(rows, threads, accumulation)
-    return Launch(("columns" if teams.is_across else "rows") + " atomic" * (teams.splits > 1), teams.blocks, teams.emit)
+    largest = max(rows.nests, key=lambda nest: nest.size)
+    is_across = len(largest.extents) - 1 in rows.dims(largest)[0]
+    shares = largest.size // rows.number // _lanes(rows, largest)
+    # Short rows and many of them need only small teams, which spend less of their time combining.
+    wanted = min(shares, max(8 * (not is_across), shares // 16, FULL_GPU // rows.number, 1))
+    most = threads // min(WARP, power_of_two_above(rows.number)) if is_across else threads
+    team = min(most, power_of_two_above(wanted))
+    groups = -(-rows.number // (threads // team))
+    splits = max(1, min(FULL_GPU // threads // groups, shares // team // _LEAST_TRIPS)) if accumulation else 1
+    name = ("columns" if is_across else "rows") + " atomic" * (splits > 1)
+    return Teams(rows, accumulation, is_across, team, splits, name, groups * splits)
 
 
-class _Teams:
-    def __init__(self, rows: Rows, threads: int, accumulation: Store | None) -> None:
-        self._rows, self._accumulation = rows, accumulation
-        largest = max(rows.nests, key=lambda nest: nest.size)
-        self.is_across = len(largest.extents) - 1 in rows.dims(largest)[0]
-        shares = largest.size // rows.number // self._lanes(largest)
-        # Short rows and many of them need only small teams, which spend less of their time combining.
-        wanted = min(shares, max(8 * (not self.is_across), shares // 16, FULL_GPU // rows.number, 1))
-        most = threads // min(WARP, power_of_two_above(rows.number)) if self.is_across else threads
-        self._team = min(most, power_of_two_above(wanted))
-        self._rows_in_block = threads // self._team
-        groups = -(-rows.number // self._rows_in_block)
-        self.splits = (
-            max(1, min(FULL_GPU // threads // groups, shares // self._team // _LEAST_TRIPS)) if accumulation else 1
-        )
-        self.blocks = groups * self.splits
+def _lanes(rows: Rows, nest: Nest) -> int:
+    return lanes_for(nest) if len(nest.extents) - 1 in rows.dims(nest)[1] else 1
 
-    def _lanes(self, nest: Nest) -> int:
-        return lanes_for(nest) if len(nest.extents) - 1 in self._rows.dims(nest)[1] else 1
+
+@dataclass(frozen=True)
+class Teams(Launch):
+    rows: Rows
+    accumulation: Store | None
+    is_across: bool  # neighbouring threads have neighbouring rows
+    team: int  # the threads for each row
+    splits: int  # the blocks for each row
+    schedule: str
+    blocks: int
+
+    def describe(self) -> str:
+        shared = f", in each of {self.splits} blocks" * (self.splits > 1)
+        return f"{self.team} threads for each of {self.rows.number} rows{shared}"
+
+    def emit(self, thread: Thread, block: Value) -> None:
+        _Emitter(self, thread.threads).emit(thread, block)
+
+
+class _Emitter:
+    def __init__(self, teams: Teams, threads: int) -> None:
+        self._rows, self._accumulation, self._team = teams.rows, teams.accumulation, teams.team
+        self.is_across, self.splits, self.blocks = teams.is_across, teams.splits, teams.blocks
+        self._rows_in_block = threads // teams.team
 
     def emit(self, thread: Thread, block: Value) -> None:
         self._thread, rows = thread, self._rows
@@ -77,7 +95,7 @@ class _Teams:
         return Point(self._thread, nest, indices, lanes, self._places)
 
     def _nest(self, nest: Nest) -> None:
-        thread, code, lanes = self._thread, self._thread.code, self._lanes(nest)
+        thread, code, lanes = self._thread, self._thread.code, _lanes(self._rows, nest)
         shares, step = nest.size // self._rows.number // lanes, self._team * self.splits
         first = thread.index(plus(self._member, times(self._split, self._team)))
         is_long = shares > step * _LONGEST_FLOAT_CHAIN
