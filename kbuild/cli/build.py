@@ -5,10 +5,10 @@ from argparse import ArgumentParser, Namespace
 
 from kbuild.cli.display import Display
 from kbuild.cli.options import add_dims, add_settings, dims_from, setting_words, settings_from
+from kbuild.engine import origin
 from kbuild.engine.engine import Engine
+from kbuild.engine.report import BuildStoppedError
 from kbuild.engine.request import Request
-from kbuild.errors import BuildStoppedError
-from kbuild.framework import origin
 
 
 def configure(parser: ArgumentParser) -> None:

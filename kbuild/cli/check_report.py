@@ -12,7 +12,7 @@ from kbuild.cli import drawing
 from kbuild.cli.tables import printable
 from kbuild.commands import calls
 from kbuild.commands.checking import Checked, Culprit, check_recording
-from kbuild.framework import origin
+from kbuild.engine import origin
 from kbuild.framework.hook.kbuild_steps import Verdict, read_verdicts
 from kbuild.framework.recording import Recording
 from kbuild.settings import Settings

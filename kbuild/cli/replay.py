@@ -6,8 +6,8 @@ from pathlib import Path
 from kbuild.cli.options import add_settings, settings_from
 from kbuild.cli.tables import printable
 from kbuild.commands import calls
+from kbuild.engine import origin
 from kbuild.engine.engine import Engine
-from kbuild.framework import origin
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -1,29 +1,22 @@
 """`kbuild run`."""
 
-import ctypes
 import json
 import os
-import signal
-import subprocess
 import sys
-import time
 from argparse import REMAINDER, SUPPRESS, ArgumentParser, Namespace
 
 from kbuild import log
+from kbuild.cli.hook_calls import answer
 from kbuild.cli.options import add_settings, setting_words, settings_from
+from kbuild.cli.user_program import run_program
 from kbuild.engine.trace import Trace
-from kbuild.errors import KbuildError, SettingsError
-from kbuild.framework.hook import kbuild_link as link
-from kbuild.framework.origin import Origin
+from kbuild.errors import SettingsError
 from kbuild.framework.recording import Recording
-from kbuild.framework.session import HOOK_FOLDER, OWN_COMMAND, Session, runtime_library
+from kbuild.framework.session import HOOK_FOLDER, OWN_COMMAND, Session
 from kbuild.framework.tally import Tally
 from kbuild.settings import Settings
 from kbuild.store.outputs import OutputFile
 
-_PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
-_FROM_KERNEL = 0x80  # a signal's si_code
-_PR_SET_PDEATHSIG = 1
 _WHERE_LISTED = "`kbuild explain` lists the kernels of a folder, and the layers of a kernel's .info"
 _CHECKED_CALLS, _MOST_CHECKED_CALLS = 2, 1000
 
@@ -50,7 +43,7 @@ def run(arguments: Namespace) -> int:
         os.execv(OWN_COMMAND[0], [*OWN_COMMAND, *sys.argv[1:]])
     command = arguments.command[arguments.command[:1] == ["--"] :]
     if arguments.called:
-        _answer(command, Tally())
+        answer(command, Tally())
         return 0
     if bool(command) == (arguments.attach or arguments.attached):
         raise SettingsError("give either a command, as in `kbuild run -- python train.py`, or --attach")
@@ -95,7 +88,7 @@ def _run_session(
     search = os.pathsep.join(filter(None, (HOOK_FOLDER, os.environ.get("PYTHONPATH"))))
     variables = session.variables | {"PYTHONPATH": search}
     try:
-        code = _wait_for_caller(variables) if arguments.attached else _run_program(command, variables)
+        code = _wait_for_caller(variables) if arguments.attached else run_program(command, variables)
     except OSError as error:
         print(f"kbuild: error: {command[0]} cannot be run: {error.strerror}", file=sys.stderr)
         return 127 if isinstance(error, FileNotFoundError) else 126
@@ -141,7 +134,7 @@ def _start_session(
     return Session(
         settings,
         options | {"profile": profile_folder, "check": recording, "settings": setting_words(arguments)},
-        _answer,
+        answer,
     )
 
 
@@ -149,76 +142,3 @@ def _wait_for_caller(variables: dict[str, str]) -> int:
     print(json.dumps(variables), flush=True)
     sys.stdin.readline()
     return 0
-
-
-def _run_program(command: list[str], variables: dict[str, str]) -> int:
-    awaited = {*_PASSED_ON, signal.SIGCHLD}
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    mask, library = signal.pthread_sigmask(signal.SIG_BLOCK, awaited), ctypes.CDLL(None)
-
-    def in_program() -> None:
-        library.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)  # the one signal that cannot be passed on
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-    program = subprocess.Popen(command, env=os.environ | variables, close_fds=False, preexec_fn=in_program)
-    while (code := program.poll()) is None:
-        received = signal.sigwaitinfo(awaited)
-        # A terminal sends its keys' signals to the program too.
-        typed = received.si_code == _FROM_KERNEL and received.si_signo in (signal.SIGINT, signal.SIGQUIT)
-        if received.si_signo != signal.SIGCHLD and not typed:
-            program.send_signal(received.si_signo)
-    if code < 0:
-        name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
-        print(f"kbuild: the program was ended by {name} ({signal.strsignal(-code)})", file=sys.stderr)
-    return code if code >= 0 else 128 - code
-
-
-def _answer(words: list[str], tally: Tally) -> None:
-    """One call of the hook, in the environment of the process that made it."""
-    what, subject, *descriptors = words
-    if what == "note":
-        tally.add("note", subject)
-        return
-    if what in ("fetch", "refused"):
-        with open(int(descriptors[0]), "wb") as hook:
-            hook.write(
-                runtime_library() if what == "fetch" else " ".join(tally.events()[f"refused {subject}"]).encode()
-            )
-        return
-    session = json.loads(os.environ[link.SESSION])
-    try:
-        origin = Origin(os.environ[link.PYTHON], os.environ[link.PACKAGE], session["chooses"])
-        settings = origin.applied_to(_settings_of(session["folder"], session["settings"]))
-        if what == "serve v2":  # its caller would fail on a kernel of AKG's, but can split one that is missing
-            settings = settings._replace(backend=settings.backend or ("native",))
-        if what.startswith("serve") or what == "plan":
-            from kbuild.cli.serve import show_failure
-            from kbuild.framework.server import Server
-
-            server = Server(settings, int(subject), True, tally, lambda one: show_failure(one, session["settings"]))
-            server.origin = origin
-            if session["check"]:  # a recorder has only the first convention's entry point
-                server.recording = Recording(session["check"][0], session["check"][1] * (what != "serve v2"))
-            (server.answer_request if what == "plan" else server.serve)(*map(int, descriptors))
-        else:
-            from kbuild.framework.inspection import inspect
-
-            started = time.monotonic()
-            for name, is_verified in inspect(subject, settings).items():
-                for kind in ("in place", *["verified"] * is_verified):
-                    tally.add(kind, f"{subject}/{name}")
-            tally.add("seconds", time.monotonic() - started)
-    except KbuildError as error:
-        log.error(str(error))
-    except OSError as error:
-        log.error(f"{error}; stale or damaged kernels may be left in {subject}" if what == "inspect" else str(error))
-
-
-def _settings_of(folder: str, words: list[str]) -> Settings:
-    """As `kbuild run` read them."""
-    os.chdir(folder)
-    search = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    os.environ["PYTHONPATH"] = os.pathsep.join(path for path in search if path != HOOK_FOLDER)
-    parser = ArgumentParser()
-    add_settings(parser)
-    return settings_from(parser.parse_args(words), warns=False)

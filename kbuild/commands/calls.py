@@ -63,7 +63,7 @@ def _judge_kept() -> Fault | None:
     (description, inputs), files = _kept[0]
     facts, graph = json.loads(files[".json"]), description.graph
     assert graph
-    graph = graph if "target" in facts else graph.without_echoes()
+    graph = graph if "target" in facts else graph.without_assign_results()
     try:
         with Kernel(files[".so"], description.name) as kernel:
             results = run(kernel, graph, inputs, threads=2)

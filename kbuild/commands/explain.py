@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 from kbuild.backends.base import Job
 from kbuild.description import Description, DescriptionError, parse
-from kbuild.engine import models, sources
+from kbuild.engine import models, origin, sources
 from kbuild.engine.engine import Engine
 from kbuild.engine.report import Candidate
 from kbuild.engine.request import Request, Text
 from kbuild.errors import KbuildError
-from kbuild.framework import origin
 from kbuild.settings import Settings
 from kbuild.store.folder import Folder, has_manifest
 
@@ -45,10 +44,10 @@ def explain(path: str, output: str | None, settings: Settings, dims: Mapping[str
     recipe = manifest.recipes.get(record.recipe, {}) if record else {}
     dims = dims or json.loads(recipe.get("dims") or "{}")
     request = Request([text], output, json.loads(recipe.get("attrs", "{}")), dims)
-    story = manifest.story_of(record)
+    provenance = manifest.provenance_of(record)
     candidates: Sequence[Candidate] = ()
     with contextlib.suppress(TypeError):  # a damaged record only costs a trial build
-        candidates = [Candidate(*fields) for fields in story.candidates]
+        candidates = [Candidate(*fields) for fields in provenance.candidates]
     target = "cpu" if recipe.get("retarget") else "cuda" if "moved_to_gpu" in recipe else settings.target
     with Engine(settings._replace(target=target)) as engine:
         (kernel,) = engine.build(request._replace(dry_run=True)).kernels
@@ -64,4 +63,4 @@ def explain(path: str, output: str | None, settings: Settings, dims: Mapping[str
         winner = next((engine.registry[one.backend] for one in candidates if one.status == "won"), None)
         job = Job(description, retarget=target == "cpu")
         stages, launches = (getattr(winner, method, lambda _: ())(job) for method in ("stages", "launches"))
-    return Explanation(description, output, kernel.reason, story.reason, candidates, stages, launches)
+    return Explanation(description, output, kernel.reason, provenance.reason, candidates, stages, launches)

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from kbuild import log
 from kbuild.compiler.cpu import target
+from kbuild.engine import origin
 from kbuild.errors import KbuildError
-from kbuild.framework import KERNEL_FOLDER, origin
+from kbuild.framework import KERNEL_FOLDER
 from kbuild.framework.hook import kbuild_frozen, kbuild_link
 from kbuild.framework.session import HOOK_FOLDER, runtime_library
 from kbuild.framework.unfused import refused_ops
@@ -38,7 +39,7 @@ def freeze(path: str) -> Path:
     }
     unbuilt = (info for info in Path(path).glob("*.info") if not info.with_suffix(".json").exists())
     facts["refused"] = {info.stem: ops for info in unbuilt if (ops := refused_ops(info.read_bytes()))}
-    if any(folder.manifest.story_of(record).release != VERSION for record in folder.manifest.records.values()):
+    if any(folder.manifest.provenance_of(record).release != VERSION for record in folder.manifest.records.values()):
         log.warning("another release filled this folder, and may have fused other ops; run the program again first")
     hook = Path(path, OWN_FOLDER, "hook")
     shutil.rmtree(hook, ignore_errors=True)

@@ -49,7 +49,7 @@ def of_folder(path: str) -> list[Row]:
             source = os.path.join(path, read_source(record.source) or f"{name}.info")
             known = (
                 _target(folder, record, facts),
-                folder.manifest.story_of(record).release,
+                folder.manifest.provenance_of(record).release,
                 record.state == "verified",
             )
             rows[name] = Row(name, record.backend, *known, *_described(source))
@@ -80,7 +80,7 @@ class FolderEntries:
         if not records:
             raise KbuildError(f"{path} has no kernel that kbuild built")
         for name, record in sorted(records.items()):
-            keys = [key for key in self._folder.manifest.story_of(record).keys if entries.KEY.fullmatch(str(key))]
+            keys = [key for key in self._folder.manifest.provenance_of(record).keys if entries.KEY.fullmatch(str(key))]
             is_known = keys and record.state != "retry" and record.recipe in self._folder.manifest.recipes
             if not is_known or not self._folder.intact_stamp(record):
                 raise KbuildError(
@@ -98,5 +98,5 @@ class FolderEntries:
         process, identity = "cpu" if recipe["retarget"] else recipe["written_for"], recipe["identities"][record.backend]
         parts = named_parts(record.backend, identity, process, recipe["attrs"], record.digest)
         target = _target(self._folder, record, contents)
-        label = Label(record.name, record.backend, target, self._folder.manifest.story_of(record).release, parts)
+        label = Label(record.name, record.backend, target, self._folder.manifest.provenance_of(record).release, parts)
         return entries.encode(key, Entry(contents, {}, verified=record.state == "verified", label=label))

@@ -107,7 +107,7 @@ class Graph(NamedTuple):
     outputs: tuple[Output, ...]
     # What is left in an input, by its position. Every op reads inputs as they were before the call.
     writes: Mapping[int, Tensor]
-    echoes: frozenset[int] = frozenset()  # the positions of the outputs that are an `Assign`'s result
+    assign_results: frozenset[int] = frozenset()  # the positions of the outputs that are an `Assign`'s result
     # The positions of the inputs that MindSpore has cleared for an atomic sum or a flag. No other input shares one.
     accumulators: frozenset[int] = frozenset()
     conditions: tuple[Condition, ...] = ()  # what the ops need of the unknown extents, the outputs' included
@@ -137,7 +137,7 @@ class Graph(NamedTuple):
         outputs = (*self.outputs, *(Output(check.is_wrong, check.is_wrong) for check in self.checks))
         return self._replace(outputs=outputs, writes=writes, status=None)
 
-    def without_echoes(self) -> "Graph":
+    def without_assign_results(self) -> "Graph":
         """AKG never fills an `Assign`'s result, and on the GPU it is the same memory as the assigned input."""
-        outputs = (x._replace(source=None) if n in self.echoes else x for n, x in enumerate(self.outputs))
+        outputs = (x._replace(source=None) if n in self.assign_results else x for n, x in enumerate(self.outputs))
         return self._replace(outputs=tuple(outputs))

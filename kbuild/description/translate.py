@@ -88,7 +88,7 @@ class Translation:
         self._storage: dict[str, int] = {}  # the input that a name is, or is a reshaping of
         self._writes: dict[int, Tensor] = {}
         self.unwritten: set[str] = set()  # results that stand for a written input, whose declared shapes may be false
-        self.echoes: set[str] = set()  # those of them that a model can read: the results of `Assign`
+        self.assign_results: set[str] = set()  # those of them that a model can read: the results of `Assign`
         self.integer_quotients: dict[str, tuple[Tensor, Tensor]] = {}  # the operands of each `Div` into an integer
         self.wrapped_indices: dict[str, Tensor] = {}  # what the unfused `GatherD` leaves in its tensor of indices
         self.lstm_runs: dict[tuple[Tensor, ...], Any] = {}  # by their operands
@@ -124,7 +124,7 @@ class Translation:
             return None
         self._hold_to_named_sizes()
         outputs = tuple(self._output(written, position) for position, written in enumerate(self._outputs))
-        echoes = frozenset(n for n, written in enumerate(self._outputs) if written.name in self.echoes)
+        assign_results = frozenset(n for n, written in enumerate(self._outputs) if written.name in self.assign_results)
         b, status, writes = self.builder, self._status(), self._writes
         if status:
             has_failed = b.apply("NotEqual", status, 0)
@@ -133,7 +133,13 @@ class Translation:
                 for position, x in writes.items()
             }
         graph = Graph(
-            tuple(inputs), tuple(b.ops), outputs, writes, echoes, frozenset(self._accumulators), tuple(b.conditions)
+            tuple(inputs),
+            tuple(b.ops),
+            outputs,
+            writes,
+            assign_results,
+            frozenset(self._accumulators),
+            tuple(b.conditions),
         )
         return None if self.unsupported else graph._replace(status=status, checks=tuple(self.checks))
 
@@ -249,7 +255,7 @@ class Translation:
         # From version 2, a result that nothing reads is declared [1]. Before, all were at their size, and unread.
         value = self.tensors[written.name]
         is_whole = value.size == 1 if written.shape == (1,) and self.dynamic else _agree(value.shape, written.shape)
-        may_be_read = self.version >= 2 and written.name in self.echoes and is_whole
+        may_be_read = self.version >= 2 and written.name in self.assign_results and is_whole
         return self.builder.cast(value, dtype_of(written, place)) if may_be_read else None
 
     def operand(self, written: WrittenTensor, place: str) -> Tensor:

@@ -8,10 +8,10 @@ import sys
 from typing import Any
 
 from kbuild.child_process import signal_on_hangup
+from kbuild.engine import origin
 from kbuild.engine.engine import Engine
 from kbuild.engine.report import Report
 from kbuild.errors import KbuildError
-from kbuild.framework import origin
 from kbuild.settings import load_settings
 
 

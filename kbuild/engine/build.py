@@ -14,19 +14,19 @@ from kbuild.engine.caches import Caches
 from kbuild.engine.jobs import Executor
 from kbuild.engine.misses import near_miss
 from kbuild.engine.plan import NEW, UNVERIFIED, Plan, StaleKernel
-from kbuild.engine.report import KernelResult, Report
+from kbuild.engine.report import BuildStoppedError, KernelResult, Report
 from kbuild.engine.request import Request
 from kbuild.engine.results import as_failure, result_of
 from kbuild.engine.scheduler import PendingKernel, Scheduler
 from kbuild.engine.selection import Attempt, Decision, select_product
 from kbuild.engine.trace import MAIN, Trace
-from kbuild.errors import BuildStoppedError, KbuildError
+from kbuild.errors import KbuildError
 from kbuild.release import VERSION
 from kbuild.settings import Settings
 from kbuild.store import files
 from kbuild.store.entry import Entry, Label, target_of
 from kbuild.store.folder import Folder, ForeignFileError
-from kbuild.store.manifest import Record, Story
+from kbuild.store.manifest import Provenance, Record
 
 # Kernels are published a few at a time, under one hold of the folder's lock.
 _PUBLISH_SECONDS = 0.04
@@ -211,7 +211,7 @@ class Build:
             "",
             "",
             "retry" if decision.is_provisional else "verified" if verified else "",
-            json.dumps(Story(kernel.reason, result.candidates, VERSION, list(dict.fromkeys(keys)))),
+            json.dumps(Provenance(kernel.reason, result.candidates, VERSION, list(dict.fromkeys(keys)))),
         )
         try:
             self._folder.publish(record, winner.answer.outcome.files)

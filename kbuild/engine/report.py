@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from kbuild.errors import KbuildError
+
 
 class Candidate(NamedTuple):
     """What one backend made of one kernel."""
@@ -69,3 +71,9 @@ def show_size(size: float) -> str:
             return f"{size:.0f} {unit}"
         size /= 1024
     return f"{size:.1f} GiB"
+
+
+class BuildStoppedError(KbuildError):
+    """A build could not go on. In its report, the kernels that were left have failed."""
+
+    report: Report

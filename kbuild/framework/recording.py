@@ -41,7 +41,7 @@ class Recording(NamedTuple):
             files.replace(f"{stem}.info", data)
             if graph and self.calls and not description.dynamic and description.process == "cpu":
                 os.makedirs(Path(self.call_paths(name)[0]).parent, exist_ok=True)
-                graph = graph if "target" in facts else graph.without_echoes()
+                graph = graph if "target" in facts else graph.without_assign_results()
                 library = recorder_library(name, stem + suffix, graph, self.call_paths(name), self.nan_path(name))
             facts = {key: value for key, value in facts.items() if key != "schedules"}  # or it would pass for a stray
             facts["sha256"] = hashlib.sha256(library).hexdigest()

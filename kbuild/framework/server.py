@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator, Sequence
 from kbuild import log, machine
 from kbuild.engine.engine import Engine
 from kbuild.engine.misses import NEAR_MISS
+from kbuild.engine.origin import Origin
 from kbuild.engine.report import KernelResult
 from kbuild.engine.request import Request, Text
 from kbuild.framework import KERNEL_FOLDER, cores
-from kbuild.framework.origin import Origin
 from kbuild.framework.recording import Recording
 from kbuild.framework.tally import Tally
 from kbuild.framework.unfused import matching_globs, refused_ops

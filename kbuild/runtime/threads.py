@@ -56,11 +56,11 @@ class Threads(StateAccess):
         code.call("llvm.x86.sse.ldmxcsr", [before], "void")
 
     def _together(self, threads: Value) -> None:
-        """Opens some seats, and each helper that takes one runs the task. A second caller meanwhile works alone."""
+        """Opens vacancies, and each helper that fills one runs the task. A second caller meanwhile works alone."""
         code, process = self._code, syscalls.process_id(self._code)
 
         def forget_helpers() -> None:  # a fork has none of them
-            for field in ("helpers", "sleepers", "seats", "left"):
+            for field in ("helpers", "sleepers", "vacancies", "left"):
                 code.store(self._place(field), process.like(0))
             code.store(self._place("process"), process)
 
@@ -73,14 +73,14 @@ class Threads(StateAccess):
                 ("team", threads),
             ):
                 code.store(self._place(field), word)
-            code.update_atomic("xchg", self._place("seats"), threads - 1)
+            code.update_atomic("xchg", self._place("vacancies"), threads - 1)
             code.update_atomic("add", self._place("launches"), 1)
             sleeps = code.update_atomic("add", self._place("sleepers"), 0) > 0
             code.only_if(sleeps, lambda: syscalls.wake(self._place("launches"), threads - 1))
             self._flushing(
                 lambda: self._run(self._parameter("task"), threads.like(0), threads, self._parameter("data"))
             )
-            joined = threads - 1 - code.update_atomic("xchg", self._place("seats"), 0).intrinsic("smax", 0)
+            joined = threads - 1 - code.update_atomic("xchg", self._place("vacancies"), 0).intrinsic("smax", 0)
 
             def wait(polls: list[Value]) -> tuple[list[Value], Value]:
                 code.only_if(polls[0] > _POLLS_BEFORE_SLEEP, lambda: syscalls.yield_core(code))
@@ -94,7 +94,7 @@ class Threads(StateAccess):
         code.only_if(code.update_atomic("xchg", self._place("launcher"), process).equals(process), self._alone, lead)
 
     def _start_helpers(self, wanted: Value) -> None:
-        """One that cannot be started only leaves its seat empty."""
+        """One that cannot be started only leaves a vacancy."""
         code, null, running = self._code, Value(self._code, "null", "ptr"), self._read("helpers", "i64")
 
         def start(*_: object) -> None:
@@ -108,25 +108,25 @@ class Threads(StateAccess):
         code.only_if(running < wanted, start_all)
 
     def _helper(self) -> None:
-        code, seats, zero = self._code, self._place("seats"), self._code.constant(0, "i64")
+        code, vacancies, zero = self._code, self._place("vacancies"), self._code.constant(0, "i64")
 
-        def work(seat: Value) -> None:
-            self._run(self._read("task", "ptr"), seat, self._read("team", "i64"), self._read("data", "ptr"))
+        def work(number: Value) -> None:
+            self._run(self._read("task", "ptr"), number, self._read("team", "i64"), self._read("data", "ptr"))
             code.update_atomic("add", self._place("left"), 1)
 
-        def take_seat() -> list[Value]:
-            seat = code.update_atomic("add", seats, -1)
-            code.only_if(seat > 0, lambda: work(seat))
+        def join() -> list[Value]:
+            number = code.update_atomic("add", vacancies, -1)
+            code.only_if(number > 0, lambda: work(number))
             return [zero]
 
         def sleep() -> None:
             code.update_atomic("add", self._place("sleepers"), 1)
             seen = code.load_atomic(self._place("launches"))
-            code.only_if(code.load_atomic(seats) <= 0, lambda: syscalls.sleep_while(self._place("launches"), seen))
+            code.only_if(code.load_atomic(vacancies) <= 0, lambda: syscalls.sleep_while(self._place("launches"), seen))
             code.update_atomic("add", self._place("sleepers"), -1)
 
         def poll(polls: list[Value]) -> tuple[list[Value], Value]:
-            (idle,) = code.when(code.load_atomic(seats) > 0, take_seat, [polls[0] + 1])
+            (idle,) = code.when(code.load_atomic(vacancies) > 0, join, [polls[0] + 1])
             code.only_if(idle > _POLLS_BEFORE_SLEEP, sleep, lambda: syscalls.yield_core(code))
             return [idle], code.constant(True, "i1")
 

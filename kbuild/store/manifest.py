@@ -28,10 +28,10 @@ class Record(NamedTuple):
     files_stamp: str
     files_digest: str  # settles it when the stamp differs, as after a copy or a chmod
     state: str  # verified; retry, if a backend that might have won was cut short or changed; or empty
-    story: str  # a `Story`, as JSON
+    provenance: str  # a `Provenance`, as JSON
 
 
-class Story(NamedTuple):
+class Provenance(NamedTuple):
     """How a kernel came to be."""
 
     reason: str = ""
@@ -61,15 +61,17 @@ class Manifest:
         self.recipes: dict[str, dict[str, Any]] = {}
         self._inode = self._position = self._lines = 0
 
-    def story_of(self, record: Record | None) -> Story:
+    def provenance_of(self, record: Record | None) -> Provenance:
         """An empty one if it is damaged."""
         if record is None:
-            return Story()
+            return Provenance()
         try:
             recipe = self.recipes.get(record.recipe)
-            return Story(*migration.story_fields(json.loads(record.story), record.backend, record.digest, recipe))
+            return Provenance(
+                *migration.provenance_fields(json.loads(record.provenance), record.backend, record.digest, recipe)
+            )
         except (ValueError, TypeError, LookupError):
-            return Story()
+            return Provenance()
 
     def refresh(self) -> None:
         """Reads what has been added since the last call."""

@@ -5,7 +5,7 @@ Nothing is rewritten on disk, so an earlier release that shares a cache or a fol
 | what | formats |
 |---|---|
 | a cache entry, also in a bundle | 1 has no label; 2 has |
-| a record in a manifest | its story had no release and no keys at first |
+| a record in a manifest | its provenance had no release and no keys at first |
 | `native`'s `.json` | 1 has no signature and no numerics; 2 has; 3 states its number, and its kernel reports failures |
 | a frozen folder | carries its own hook, which reads its own format, so there is nothing to turn |
 | a bundle, `origin.json`, a saved call | have had one format |
@@ -36,8 +36,8 @@ def label_of_first_entry(files: Mapping[str, bytes]) -> list[Any] | None:
     return None
 
 
-def story_fields(stored: list[Any], backend: str, digest: str, recipe: Mapping[str, Any] | None) -> list[Any]:
-    """The fields of a `Story`. The winner's key is worked out again, as the first release made it."""
+def provenance_fields(stored: list[Any], backend: str, digest: str, recipe: Mapping[str, Any] | None) -> list[Any]:
+    """The fields of a `Provenance`. The winner's key is worked out again, as the first release made it."""
     if len(stored) != 2 or not recipe:
         return stored
     attrs = "{}" if backend == "native" else recipe["attrs"]

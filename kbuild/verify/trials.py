@@ -56,7 +56,7 @@ def verify(description: Description, files: Mapping[str, bytes], memory_limit: i
     if not graphs:
         return Verdict("not verified", "no sizes were found that its unknown dimensions allow")
     if is_for_gpu or not target:
-        graphs = [graph.without_echoes() for graph in graphs]
+        graphs = [graph.without_assign_results() for graph in graphs]
     if (needed := max(map(memory_needed, graphs))) > memory_limit:
         return Verdict("not verified", f"it is too large: it needs {needed >> 20:,} MiB of {memory_limit >> 20:,}")
     tolerance = tolerance_of(metadata)

@@ -164,7 +164,7 @@ def test_refusals(build, cause):
 
 def results_of(build, *inputs):
     description = described(build)
-    return CudaKernel(description, files_of(description)).run(description.graph.without_echoes(), inputs, 0)
+    return CudaKernel(description, files_of(description)).run(description.graph.without_assign_results(), inputs, 0)
 
 
 def test_edge_values_are_those_of_the_gpus_ops():

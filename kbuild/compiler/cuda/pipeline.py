@@ -18,7 +18,7 @@ def source_of(description: Description, target: Target) -> Source:
     """Raises `UnfitError`."""
     assert description.graph
     write = write_dynamic_kernel if description.is_called_with_sizes else write_kernel
-    return write(description.name, description.graph.without_echoes(), target)
+    return write(description.name, description.graph.without_assign_results(), target)
 
 
 def lines_of(source: Source) -> list[str]:
@@ -46,7 +46,7 @@ def files_of(
         **source.facts,
         "kbuildFormat": KERNEL_FORMAT,
         "schedules": sorted({launch.schedule for launch in source.plan.launches}),
-        "signature": signature_of(description.graph.without_echoes()),
+        "signature": signature_of(description.graph.without_assign_results()),
         "numerics": "fast" if target.fast_math else "exact",
         "target": {"arch": target.arch, "cpu": target.cpu, "features": []},
     }

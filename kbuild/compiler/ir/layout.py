@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from kbuild.description.sizes import differs, divides, hint, split, surely_at_least
+from kbuild.description.sizes import differs, divides, hint, is_known, split, surely_at_least
 
 
 def dense_strides(shape: Sequence[int]) -> list[int]:
@@ -118,8 +118,10 @@ class Layout(NamedTuple):
                 if access.strides[dim] != abs(access.strides[dim]):
                     least -= digit * (count - 1)
                     strides[dim] -= digit * step
-                else:
-                    greatest += digit * (count - 1)
+                else:  # an index that may be broadcast along this very axis stays within it
+                    greatest += (
+                        extent - 1 if not is_known(digit) and digit == differs(extent, 1) else digit * (count - 1)
+                    )
                     strides[dim] += digit * step
             if not (surely_at_least(least, 0) and surely_at_least(extent - 1, greatest)):
                 return None

@@ -42,25 +42,25 @@ def _right_rows(shape: Contraction) -> Axes:
     return (*shape.b_batches.axes, (shape.a_rows.size, 0))
 
 
-def grains(stage: Part) -> Iterator[tuple[Buffer, int]]:
+def cut_limits(stage: Part) -> Iterator[tuple[Buffer, int]]:
     """For each access: with any number of tiles that divides this, tile `n` stays in the `n`th part of the buffer."""
     product = None
     if isinstance(stage, Routine) and isinstance(shape := stage.operation, Contraction):
         (left, right), product = stage.operands, stage.result
-        yield left, _grain(left, _left_rows(shape), shape.a_depth.axes, shape.a_batches.offset)
+        yield left, _cut_limit(left, _left_rows(shape), shape.a_depth.axes, shape.a_batches.offset)
         matrix = [(shape.a_depth.size, shape.b_depth), (shape.columns, shape.b_columns)]
         matrix = [(shape.a_depth.size * shape.columns, 1)] if shape.b_panel else matrix
-        yield right, _grain(right, _right_rows(shape), matrix, shape.b_batches.offset)
+        yield right, _cut_limit(right, _right_rows(shape), matrix, shape.b_batches.offset)
         if not stage.epilogue:
             yield product, product.size // shape.columns
     for nest in nests_of(stage):
         accesses = [(x.buffer, x.access, isinstance(x, Load)) for x in nest.loads if x.buffer is not product]
         for buffer, access, is_affine in accesses + [(x.buffer, x.access, True) for x in nest.stores]:
             axes = list(zip(nest.extents, access.strides)) if is_affine else []
-            yield buffer, _grain(buffer, axes, (), access.offset)
+            yield buffer, _cut_limit(buffer, axes, (), access.offset)
 
 
-def _grain(buffer: Buffer, outer: Axes, inner: Axes, offset: int) -> int:
+def _cut_limit(buffer: Buffer, outer: Axes, inner: Axes, offset: int) -> int:
     parts = 1
     for position, (extent, stride) in enumerate(outer):
         reaches = [step * (count - 1) for count, step in (*outer[position + 1 :], *inner)]

@@ -119,8 +119,8 @@ def _drawback(a: Group, b: Group, costs: CostModel) -> str:
     weight, is_long = a.weight + b.weight, hint(a.size) >= costs.long_stream
     if a.in_place and b.in_place:
         return ""
-    turns_slowly = a.routine or b.routine or a.reduction or b.reduction or weight > costs.turning_weight
-    if a.is_turned != b.is_turned and turns_slowly:
+    is_heavy = a.routine or b.routine or a.reduction or b.reduction or weight > costs.turning_weight
+    if a.is_turned != b.is_turned and is_heavy:
         return "one transposes, which needs a light loop"
     if not is_long:
         return ""

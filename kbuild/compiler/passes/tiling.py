@@ -38,11 +38,11 @@ class _Candidate(Vertex):
         super().__init__(producers)
         self.body = [stage]
         self.reads, self.writes = {buffer for buffer, _ in reads_of(stage)}, set(writes_of(stage))
-        self.grains: dict[Buffer, int] = {}
-        for buffer, grain in tiles.grains(stage):
-            self.grains[buffer] = common_divisor(grain, self.grains.get(buffer, 0))
+        self.cut_limits: dict[Buffer, int] = {}
+        for buffer, limit in tiles.cut_limits(stage):
+            self.cut_limits[buffer] = common_divisor(limit, self.cut_limits.get(buffer, 0))
         self.has_product = isinstance(stage, Routine)
-        self.largest = max((hint(x.nbytes) for x, grain in self.grains.items() if grain != 1), default=0)
+        self.largest = max((hint(x.nbytes) for x, limit in self.cut_limits.items() if limit != 1), default=0)
         self.is_small = _is_cached(stage) and not self.has_product
         self.counts = _tile_counts(stage, self.is_small)  # the numbers of tiles that suit every stage
         self.matrix_bytes = _matrix_bytes(stage)
@@ -54,7 +54,9 @@ class _Candidate(Vertex):
         self.body += other.body
         self.reads |= other.reads
         self.writes |= other.writes
-        self.grains |= {x: common_divisor(grain, self.grains.get(x, 0)) for x, grain in other.grains.items()}
+        self.cut_limits |= {
+            x: common_divisor(limit, self.cut_limits.get(x, 0)) for x, limit in other.cut_limits.items()
+        }
         self.has_product |= other.has_product
         self.is_small &= other.is_small
         self.largest, self.matrix_bytes = max(self.largest, other.largest), self.matrix_bytes + other.matrix_bytes
@@ -122,8 +124,8 @@ def _is_still_fast(nest: Nest, count: int) -> bool:
 
 def _common_counts(a: _Candidate, b: _Candidate) -> list[int]:
     passed = (a.writes & b.reads) | (b.writes & a.reads)
-    grain = common_divisor(*(one.grains.get(buffer, 1) for buffer in passed for one in (a, b)))
-    counts = [count for count in a.counts if count in b.counts and divides(count, grain)]
+    limit = common_divisor(*(one.cut_limits.get(buffer, 1) for buffer in passed for one in (a, b)))
+    counts = [count for count in a.counts if count in b.counts and divides(count, limit)]
     if (overlap := a.overlap or b.overlap) and not all(tiles.can_overlap(x, overlap) for x in (*a.body, *b.body)):
         return [count for count in counts if count not in (x.overlap.all_rows for x in (a, b) if x.overlap)]
     return counts
@@ -135,7 +137,9 @@ def _judge(a: _Candidate, b: _Candidate, costs: CostModel) -> float | str:
         return "one cannot be cut into enough tiles of a useful size"
     if len(a.body) + len(b.body) > _MOST_STAGES:
         return "the chain would be too long"
-    shared = [x for x, grain in b.grains.items() if hint(common_divisor(grain, a.grains.get(x, 1))) >= _LEAST_TILES]
+    shared = [
+        x for x, limit in b.cut_limits.items() if hint(common_divisor(limit, a.cut_limits.get(x, 1))) >= _LEAST_TILES
+    ]
     saved = sum(hint(buffer.nbytes) for buffer in shared if _is_large(buffer))
     # A small stage, such as the root of each row's variance, saves nothing itself but lies between two that do.
     if not saved and not (shared and b.is_small and not a.is_small and a in b.before):

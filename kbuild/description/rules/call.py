@@ -2,23 +2,21 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from kbuild.description.dtypes import DType
 from kbuild.description.errors import InvalidOpError, UnsupportedOpError
 from kbuild.description.graph import Shape, Tensor
 from kbuild.description.json_reader import WrittenOp, constant_elements, dtype_of
 from kbuild.description.rules.attributes import Attributes
+from kbuild.description.rules.progress import Progress
 from kbuild.description.sizes import is_known
-
-if TYPE_CHECKING:
-    from kbuild.description.translate import Translation
 
 
 class Call:
     """One written op. Its parameters are attributes up to format version 1, and constant operands in version 2."""
 
-    def __init__(self, op: WrittenOp, translation: "Translation", declared: Attributes | None = None) -> None:
+    def __init__(self, op: WrittenOp, translation: Progress, declared: Attributes | None = None) -> None:
         """With `declared`, no other attribute may be read."""
         self._declared = declared
         self.op = op

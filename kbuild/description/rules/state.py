@@ -39,7 +39,7 @@ def _assign(call: Call) -> Tensor:
     update = call.op.name.removeprefix("Assign")
     value = assign(call, 0, call.b.apply(update, *call.tensors(2)) if update else _second_operand(call))
     stands_for_operand(call, 0, 0)
-    call.translation.echoes.add(call.op.outputs[0].name)
+    call.translation.assign_results.add(call.op.outputs[0].name)
     return value
 
 

@@ -34,7 +34,7 @@ class State(ctypes.Structure):
         ("blocks", Block * KEPT_BLOCKS),
         # Of the threads.
         *((name, c_int64) for name in ("process", "launcher", "helpers", "task", "data", "team")),
-        *((name, c_int64) for name in ("seats", "left", "launches", "sleepers")),
+        *((name, c_int64) for name in ("vacancies", "left", "launches", "sleepers")),
     )
 
 

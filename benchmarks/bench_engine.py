@@ -1,6 +1,6 @@
 """Measures the engine: a rebuild with nothing to do, restoring from the cache, the pool's schedule, and growth.
 
-    python scripts/bench_engine.py CORPUS [--mindspore PYTHON] [--only noop|restore|schedule|growth]...
+    python benchmarks/bench_engine.py CORPUS [--mindspore PYTHON] [--only noop|restore|schedule|growth]...
 
 `noop` needs `ninja`, and `restore` a Python that has MindSpore. Each kbuild time is that of the whole command.
 """

@@ -1,6 +1,6 @@
 """Times the example models' products and convolutions, and attention, beside OpenBLAS and PyTorch (MKL and oneDNN).
 
-Usage, in a Python that has kbuild and PyTorch: python -m scripts.bench_products [--cores N] [KIND...]
+Usage, in a Python that has kbuild and PyTorch: python -m benchmarks.bench_products [--cores N] [KIND...]
 
 The sides take turns on the same cores and inputs. A ratio is the fastest peer's time over kbuild's: the median of the
 turns, with the least and the greatest.
@@ -107,7 +107,7 @@ def seconds(call):
 def measure(np, sketch, results, peers):
     arrays = [np.random.default_rng(0).standard_normal(x["shape"], np.float32) for x in sketch.inputs]
     with tempfile.TemporaryDirectory() as folder:
-        kbuild.build(sketch.text(*results), folder, no_cache=True, backend=os.environ.get("BACKEND", "native"))
+        kbuild.build(sketch.text(*results), folder, no_cache=True)
         kernel = kbuild.load(f"{folder}/Fused_test.so")
         workspace = json.loads(Path(folder, "Fused_test.json").read_bytes())["workspaceBytes"]
     calls = [lambda: kernel(*arrays)[0], *peers(*arrays)]

@@ -1,6 +1,6 @@
 """Measures the shared cache and the cluster, on real servers on loopback.
 
-    python scripts/bench_cluster.py CORPUS [--only store|slots|batches]...
+    python benchmarks/bench_cluster.py CORPUS [--only store|slots|batches]...
 
 It needs the extra `cluster`, and `store` needs SeaweedFS's `weed` on PATH. Each time is that of the whole command.
 The servers share this machine's cores with kbuild.

@@ -1,6 +1,6 @@
 """Times each math function against NumPy's on this CPU, and times its compilation.
 
-Usage: python -m scripts.math_speed [FUNCTION...]
+Usage: python -m benchmarks.math_speed [FUNCTION...]
 """
 
 import functools
