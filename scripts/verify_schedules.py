@@ -1,4 +1,4 @@
-"""Verifies every description in a folder, for this host, under the default schedules and under each one that fits."""
+"""Verifies every description in a folder, for this host, as it is usually built and under each pin that fits."""
 
 import argparse
 import functools
@@ -25,7 +25,7 @@ def outcomes(path, memory):
     if memory_needed(graph) > memory:
         return ["too large"]
     libraries = {}
-    for schedule in ("", *NAMES, *TILINGS):
+    for schedule in ("", *NAMES, *TILINGS * any(op.name == "MatMul" for op in graph.ops)):
         libraries.setdefault(compile_graph(name, graph, target.host(), Pins(schedule))[".so"], schedule or "default")
     inputs = sample_inputs(graph)
     found = []

@@ -11,7 +11,9 @@ folder, chance = sys.argv.pop(1), random.Random(sys.argv.pop(1))
 
 
 def fail_at_times(event, arguments):
-    touches = event in ("fcntl.lockf", "os.chmod") or (arguments and str(arguments[0]).startswith(folder))
+    is_by_descriptor = event in ("fcntl.lockf", "os.chmod") and isinstance(arguments[0], int)
+    path = os.readlink(f"/proc/self/fd/{arguments[0]}") if is_by_descriptor else arguments and arguments[0]
+    touches = str(path).startswith(folder)
     if (event == "open" or event.startswith(("os.", "fcntl."))) and touches and chance.random() < 1 / 3:
         number = chance.choice([errno.ESTALE, errno.EIO, errno.ENOLCK, errno.ENOENT])
         raise OSError(number, os.strerror(number))
