@@ -1,5 +1,6 @@
 """The early stages of a compile as text, for `--dump` and `--profile`."""
 
+import reprlib
 from collections.abc import Iterator, Sequence
 
 from kbuild.compiler.ir import terms
@@ -14,7 +15,7 @@ from kbuild.description.sizes import hint
 
 def describe_graph(graph: Graph) -> str:
     def shown(tensor: Tensor) -> str:
-        return f"t{tensor.id}" if tensor.value is None else str(list(tensor.value))
+        return f"t{tensor.id}" if tensor.value is None else reprlib.repr(list(tensor.value))
 
     lines = [f"{shown(x)}: {x.dtype}{list(x.shape)} = input {position}" for position, x in enumerate(graph.inputs)]
     for op in graph.ops:

@@ -88,6 +88,17 @@ def test_the_hidden_half_is_skipped(mask):
     assert visible_keys(*described([1, 2, 288, 8], mask=mask, gradients=True, dropout=True)) == [96, 192, 288]
 
 
+@pytest.mark.parametrize(("divisor", "visible"), [(8, [96, 192]), (0, [192, 192])])
+def test_a_scale_that_is_given_in_each_call(divisor, visible):
+    sketch, wanted = attention([1, 2, 192, 8], mask="filled", gradients=True)
+    given = sketch.input([1])
+    for op in (op for op in sketch.ops if op["name"] == "Mul"):
+        op["name"], op["input_desc"][1] = "RealDiv", [given]
+    description, inputs = sketch.parse(*wanted), [*causal_inputs(sketch)[:-1], np.float32([divisor])]
+    assert visible_keys(description, inputs) == visible
+    assert_as_whole(description, inputs, "attention.rows")
+
+
 @pytest.mark.parametrize(("position", "value"), [(0, np.nan), (1, np.inf), (1, 1e30), (2, np.inf), (4, np.nan)])
 def test_nothing_is_skipped_that_could_reach_a_result(position, value):
     description, inputs = described([1, 1, 192, 8], mask="added", gradients=True)

@@ -10,7 +10,7 @@ from kbuild.compiler.passes.links import Links
 from kbuild.description.builder import Builder, Span
 from kbuild.description.graph import ELEMENTWISE, Graph, Op, Output, Shape, Tensor
 
-_MOST_REPEATED_OPS = 8  # in a chain that makes a mask; what is further back is computed once, whole
+_MOST_REPEATED_OPS = 40  # in a chain that makes a mask, as dropout's does; what is further back is computed once, whole
 
 
 class Axis(Enum):

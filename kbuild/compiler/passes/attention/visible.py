@@ -18,7 +18,9 @@ from kbuild.description.graph import Op, Tensor
 
 _UNDERFLOW = 110  # the exponential of less than minus this is 0 in float32
 _MODEST = 1e9  # a few factors below this cannot overflow
-_MONOTONIC = frozenset({"Add", "Sub", "Mul", "Neg", "Select", "Tanh", "Cast"})  # in any one operand
+_MONOTONIC = frozenset(
+    {"Add", "Sub", "Mul", "Neg", "Select", "Tanh", "Cast", "Maximum", "Minimum"}
+)  # in any one operand
 _MOVING = RESHAPING | {"Transpose"}
 
 
@@ -27,11 +29,11 @@ def visible_columns(b: Builder, scope: Scope, sinks: Sequence[Op], grid: Grid) -
     zeros, scores = _Zeros(scope), scope.region.softmax.scores
     if scores.dtype != FLOAT32 or not all(map(zeros.is_unchanged, sinks)) or not (chain := _chain(scope)):
         return None
-    product, *steps = chain
+    product = chain[0]
     bound = b.apply(
         "Mul", b.apply("Mul", *(_greatest_size(b, x) for x in product.inputs)), 2 * product.inputs[0].shape[-1]
     )
-    ends = [_masked(b, scope, steps, x) for x in (bound, b.apply("Neg", bound))]
+    ends = [_masked(b, scope, chain, x) for x in (bound, b.apply("Neg", bound))]
     if matrix_of(ends[0])[1] == 1 or (ends[0].size == scores.size and grid.batches > 1):  # no mask, or one too large
         return None
     least = b.select(b.apply("Less", *ends), *ends)
@@ -40,7 +42,7 @@ def visible_columns(b: Builder, scope: Scope, sinks: Sequence[Op], grid: Grid) -
     is_hidden = b.apply("And", *(b.apply("Less", x, limit) for x in ends))
     counts = b.apply("Add", b.iota(is_hidden.shape, len(is_hidden.shape) - 1, INT32), 1)
     by_row = b.reduce("ReduceMax", b.select(is_hidden, 1, counts), [-1])
-    for x in zeros.modest.values():
+    for x in (*zeros.modest.values(), *(b.apply("Div", 1, divisor) for divisor in zeros.divisors.values())):
         by_row = b.select(b.apply("Less", _greatest_size(b, x), _MODEST), by_row, grid.columns)
     batches = by_row.shape[:-2]
     rows = b.reshape(b.broadcast(by_row, (*batches, grid.rows, 1)), (*batches, grid.rows))
@@ -55,27 +57,33 @@ def _greatest_size(b: Builder, x: Tensor) -> Tensor:
 
 def _chain(scope: Scope) -> list[Op] | None:
     """The ops from one product to the softmax's scores, if each score only rises or only falls with that product."""
-    members, chain = scope.region.members, [scope.links.producers[scope.region.softmax.scores.id]]
-    while (op := chain[0]).name != "MatMul":
+    members, scores = scope.region.members, scope.region.softmax.scores
+    needed, chain = {scores.id}, list[Op]()
+    for op in (op for op in reversed(scope.links.graph.ops) if op.output.id in needed):
         leading = [position for position, x in enumerate(op.inputs) if x.id in members]
+        is_one = len(leading) == 1 or (op.name == "Select" and 0 not in leading)  # each element takes one branch
         is_monotonic = op.name in _MONOTONIC or op.name in RESHAPING or (op.name == "Div" and leading == [0])
-        if len(leading) != 1 or not is_monotonic or op.output.dtype != FLOAT32:
+        if op.output.dtype != FLOAT32 or not (op.name == "MatMul" or (is_one and is_monotonic)):
             return None
-        chain.insert(0, scope.links.producers[op.inputs[leading[0]].id])
-    return None if chain[-1].output.id in scope.phases.after_sums else chain
+        needed.update(op.inputs[position].id for position in leading)
+        chain.insert(0, op)
+    is_of_one = sum(op.name == "MatMul" for op in chain) == 1
+    return chain if is_of_one and scores.id not in scope.phases.after_sums else None
 
 
-def _masked(b: Builder, scope: Scope, steps: Sequence[Op], x: Tensor) -> Tensor:
-    """What the softmax would get if every product were this one number."""
-    for op in steps:
+def _masked(b: Builder, scope: Scope, chain: Sequence[Op], number: Tensor) -> Tensor:
+    """What the softmax would get if every element of the product were this number."""
+    x, known = number, {chain[0].output.id: number}
+    for op in chain[1:]:
+        operands = [known.get(y.id) or _unbroadcast(scope, y) for y in op.inputs]
         if op.name not in RESHAPING:
-            operands = [x if y.id in scope.region.members else _unbroadcast(scope, y) for y in op.inputs]
-            x = b.elementwise(op.name, operands, x.dtype)
-        elif x.size == math.prod(matrix_of(x)):
+            x = b.elementwise(op.name, operands, FLOAT32)
+        elif (x := operands[0]).size == math.prod(matrix_of(x)):
             x = b.reshape(x, matrix_of(x))
         else:
             whole = b.broadcast(x, (*op.inputs[0].shape[:-2], *matrix_of(x)))
             x = b.reshape(whole, (*op.output.shape[:-2], *matrix_of(x)))
+        known[op.output.id] = x
     return b.reshape(x, (*x.shape[:-2], *matrix_of(x)))
 
 
@@ -90,7 +98,8 @@ class _Zeros:
 
     def __init__(self, scope: Scope) -> None:
         self._scope, self._members = scope, scope.region.members
-        self.modest: dict[int, Tensor] = {}  # that they stay zeros holds if these are finite, and not huge
+        self.modest: dict[int, Tensor] = {}  # that they stay zeros holds if these are finite, and not huge,
+        self.divisors: dict[int, Tensor] = {}  # and likewise the inverses of these
         self._is_zero, self._is_finite = functools.cache(self._finds_zero), functools.cache(self._finds_finite)
 
     def is_unchanged(self, sink: Op) -> bool:
@@ -108,13 +117,20 @@ class _Zeros:
         if op.name == "Mul":
             return any(self._is_zero(a) and self._is_finite(b) for a, b in (op.inputs, op.inputs[::-1]))
         if op.name == "Div":
-            divisor = self._scope.links.unshaped(op.inputs[1])
-            return self._is_zero(op.inputs[0]) and (
-                self._is_of_sums(divisor) or all(abs(n) > 0 for n in divisor.value or [0])
-            )
+            return self._is_zero(op.inputs[0]) and self._can_divide(op.inputs[1])
+        if op.name == "Maximum":  # as a division has, for a divisor of 0
+            return self._is_zero(op.inputs[0]) and op.inputs[1].value == (-math.inf,)
         if op.name in ("Add", "Sub", "Neg", "Select", *_MOVING):
             return all(map(self._is_zero, op.inputs[op.name == "Select" :]))
         return x.id == self._scope.region.softmax.powers.id
+
+    def _can_divide(self, x: Tensor) -> bool:
+        if self._is_of_sums(x := self._scope.links.unshaped(x)):
+            return True
+        if x.id in self._members or x.dtype != FLOAT32 or self._scope.phases.before[x.id] > self._scope.phase:
+            return False
+        self.divisors[x.id] = x
+        return True
 
     def _is_of_sums(self, x: Tensor) -> bool:
         """Such as the inverse of a row's total, which is finite if all that the sums take in is."""
@@ -125,6 +141,9 @@ class _Zeros:
             return True
         if x.id in self._members:
             op = self._scope.links.producers[x.id]
+            if op.name == "Div" or (op.name == "Maximum" and op.inputs[1].value == (-math.inf,)):
+                is_safe = op.name != "Div" or self._can_divide(op.inputs[1])
+                return x.dtype == FLOAT32 and self._is_finite(op.inputs[0]) and is_safe
             is_tame = x.dtype == FLOAT32 and (op.name in _MONOTONIC or op.name in _MOVING or op.name == "MatMul")
             return self._is_zero(x) or (is_tame and all(map(self._is_finite, op.inputs)))
         if self._scope.phases.before[x.id] > self._scope.phase:
