@@ -52,6 +52,8 @@ def _summary(tuned: Tuned) -> str:
         return tuned.error.splitlines()[0]
     if tuned.seconds is None:
         return "too short to tune, or no time was left"
+    if not tuned.trials:
+        return f"{show_time(tuned.seconds)}; it has no other tiling, or a trial needs more --seconds"
     faster = sum(map(bool, tuned.pins.values()))
     trials = f"{tuned.trials} trial{'s' * (tuned.trials != 1)}"
     gain = f"{faster} stages have another tiling, and it is {tuned.speedup:.2f} times as fast"

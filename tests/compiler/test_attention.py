@@ -14,6 +14,7 @@ from kbuild.reference import evaluate
 from kbuild.runtime.loader import Kernel
 from kbuild.verify import run
 from tests.support.attention import attention, causal_inputs
+from tests.support.describe import Sketch
 from tests.support.native import HOST, assert_right, files_of, runnable
 
 SWEEPING = [name for name in TILINGS if name.startswith("attention.") and name != "attention.whole"]
@@ -115,6 +116,43 @@ def test_rows_and_blocks_that_are_masked_all_through(pin, hiding):
     inputs[3][:] = 0
     inputs[3][:, 400:] = inputs[3][:50, :300] = inputs[3][7] = hiding
     assert_as_whole(description, inputs, pin)
+
+
+def respelled(scores_to_result, shape=(1, 2, 192, 8)):
+    sketch = Sketch()
+    query, key, value = (sketch.input(shape) for _ in range(3))
+    scores = sketch.op("BatchMatMul", query, key, shape=[*shape[:3], shape[2]], transpose_b=True)
+    result = scores_to_result(sketch, scores, sketch.input([shape[2]] * 2), value)
+    return sketch.parse(result), causal_inputs(sketch)
+
+
+@pytest.mark.parametrize(("capping", "position", "value"), [("Tanh", 1, np.inf), ("ReLU", 0, np.nan)])
+def test_an_op_that_hides_an_infinite_bound_skips_nothing(capping, position, value):
+    def capped(s, scores, mask, values):
+        weights = s.op("Softmax", s.op("Add", s.op(capping, scores), mask))
+        return s.op("BatchMatMul", weights, values, shape=values["shape"])
+
+    description, inputs = respelled(capped)
+    inputs[3] = np.maximum(inputs[3], -120)
+    inputs[position][0, 0, -1, :2] = value, -value
+    assert_as_whole(description, inputs, "attention.rows")
+
+
+def test_a_division_by_another_sum_may_give_nan_for_hidden_keys():
+    def renormalised(s, scores, mask, values):
+        kept = s.op("Mul", s.op("Softmax", s.op("Add", scores, mask)), s.input([1, 2, 192, 1]))
+        total = s.op("ReduceSum", kept, s.constant([3], "int64"), shape=[1, 2, 192, 1], keep_dims=True)
+        return s.op("BatchMatMul", s.op("RealDiv", kept, total), values, shape=values["shape"], transpose_a=True)
+
+    description, inputs = respelled(renormalised)
+    inputs[4][0, 0, 0] = 0
+    assert_as_whole(description, inputs, "attention.rows")
+
+
+def test_an_average_of_huge_values_does_not_overflow():
+    description, inputs = described([1, 1, 100, 8], keys=1024)
+    inputs[0][:], inputs[2][:] = 0, 1e38
+    assert_as_whole(description, inputs, "attention.keys")
 
 
 def test_results_do_not_depend_on_the_threads():

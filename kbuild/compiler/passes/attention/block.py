@@ -41,8 +41,8 @@ class Scope:
 
     def scores_and_other(self, product: Op) -> tuple[Tensor, Tensor, bool]:
         """A sink's two operands, and whether the scores are the right one."""
-        is_right = product.inputs[1].id in self.region.members
-        return product.inputs[is_right], product.inputs[not is_right], is_right
+        left, right = product.inputs
+        return (right, left, True) if right.id in self.region.members else (left, right, False)
 
     def sums_over_rows(self, sink: Op) -> bool:
         """Whether it gives a result for each key."""

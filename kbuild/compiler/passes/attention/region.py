@@ -112,7 +112,11 @@ def _softmax(links: Links, power: Op, sinks: set[int]) -> Softmax | None:
 
 
 class Phases:
-    """Sweeps are numbered from 0. Each runs after the other ops that it needs."""
+    """Sweeps are numbered from 0. Each runs after the other ops that it needs.
+
+    In a training step, sweep 0 gives the result and each row's total. The inverse of that total is `within` 0 and
+    `before` 1. The result's slope is `before` 1 too, so the gradients, which need it, are sweep 1's.
+    """
 
     def __init__(self, links: Links, region: Region) -> None:
         self.before: dict[int, int] = defaultdict(int)  # the first sweep that a tensor can be computed whole before

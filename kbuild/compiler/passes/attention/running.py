@@ -80,15 +80,19 @@ def run_softmax(body: Block, finish: Block, sinks: Sequence[Op], totals: dict[in
     body.update(earlier, greatest)
     for op in (op for op in sinks if op.output.id in totals):
         scores, (early, late) = body.scores(softmax.powers), totals[op.output.id]
+        # Weights that add up to more than 1 could overflow a sum that the finished ones do not. A power of 2 is exact.
+        scale = 1 << body.scope.region.columns.bit_length() if op.name == "MatMul" and late else 1
         for step, leading in early:
             batches = step.output.shape[:-2]
             operands = [scores if n == leading else body.part(x, batches) for n, x in enumerate(step.inputs)]
             scores = b.elementwise(step.name, operands, scores.dtype)
-        part = body.sink(op, scores)
+        part = body.sink(op, b.apply("Mul", scores, 1 / scale) if scale != 1 else scores)
         earlier, total = carried(part, 0)
         body.update(earlier, b.apply("Add", b.apply("Mul", earlier, shrinking), part))
+        factor = finish.b.constant([scale], total.dtype)
         for step in late:
-            (factor,) = (x for x in step.inputs if x.id not in members)
-            total = finish.b.apply(step.name, total, finish.part(factor, step.output.shape[:-2]))
+            (own,) = (x for x in step.inputs if x.id not in members)
+            factor = finish.b.apply(step.name, factor, finish.part(own, step.output.shape[:-2]))
+        total = finish.b.apply("Mul", total, factor) if late else total
         finished[op.output.id] = finish.known[op.output.id] = total
     return finished

@@ -126,7 +126,8 @@ def _grid(region: Region, tiling: Tiling, bytes_by_key: int) -> Grid:
     if not bytes_by_key:
         return grid._replace(segments=grid.row_blocks)
     segments = min(-(-_AIMED_SEGMENTS // batches), grid.row_blocks // 4, _MOST_PARTIAL_BYTES // bytes_by_key)
-    return grid._replace(segments=1 << max(segments, 2 if batches == 1 < grid.row_blocks else 1).bit_length() - 1)
+    segments = max(segments, 2 if batches == 1 and grid.row_blocks > 1 else 1)
+    return grid._replace(segments=2 ** (segments.bit_length() - 1))
 
 
 def _extents(grid: Grid, skips: bool) -> tuple[int, int]:

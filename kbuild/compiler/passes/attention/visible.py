@@ -31,7 +31,7 @@ def visible_columns(b: Builder, scope: Scope, sinks: Sequence[Op], grid: Grid) -
         return None
     product = chain[0]
     bound = b.apply(
-        "Mul", b.apply("Mul", *(_greatest_size(b, x) for x in product.inputs)), 2 * product.inputs[0].shape[-1]
+        "Mul", b.apply("Mul", *(_greatest_magnitude(b, x) for x in product.inputs)), 2 * product.inputs[0].shape[-1]
     )
     ends = [_masked(b, scope, chain, x) for x in (bound, b.apply("Neg", bound))]
     if matrix_of(ends[0])[1] == 1 or (ends[0].size == scores.size and grid.batches > 1):  # no mask, or one too large
@@ -42,15 +42,16 @@ def visible_columns(b: Builder, scope: Scope, sinks: Sequence[Op], grid: Grid) -
     is_hidden = b.apply("And", *(b.apply("Less", x, limit) for x in ends))
     counts = b.apply("Add", b.iota(is_hidden.shape, len(is_hidden.shape) - 1, INT32), 1)
     by_row = b.reduce("ReduceMax", b.select(is_hidden, 1, counts), [-1])
+    by_row = b.select(b.apply("IsFinite", bound), by_row, grid.columns)
     for x in (*zeros.modest.values(), *(b.apply("Div", 1, divisor) for divisor in zeros.divisors.values())):
-        by_row = b.select(b.apply("Less", _greatest_size(b, x), _MODEST), by_row, grid.columns)
+        by_row = b.select(b.apply("Less", _greatest_magnitude(b, x), _MODEST), by_row, grid.columns)
     batches = by_row.shape[:-2]
     rows = b.reshape(b.broadcast(by_row, (*batches, grid.rows, 1)), (*batches, grid.rows))
     padded = b.pad(rows, [0] * len(rows.shape), [*[0] * len(batches), -grid.rows % grid.height])
     return b.reduce("ReduceMax", b.reshape(padded, (*batches, grid.row_blocks, grid.height)), [-1])
 
 
-def _greatest_size(b: Builder, x: Tensor) -> Tensor:
+def _greatest_magnitude(b: Builder, x: Tensor) -> Tensor:
     """NaN if any element is."""
     return b.reduce("ReduceMax", b.apply("Abs", b.reshape(x, (x.size,))), [0])
 
@@ -121,31 +122,42 @@ class _Zeros:
         if op.name == "Maximum":  # as a division has, for a divisor of 0
             return self._is_zero(op.inputs[0]) and op.inputs[1].value == (-math.inf,)
         if op.name in ("Add", "Sub", "Neg", "Select", *_MOVING):
-            return all(map(self._is_zero, op.inputs[op.name == "Select" :]))
+            return all(map(self._is_zero, op.inputs[1:] if op.name == "Select" else op.inputs))
         return x.id == self._scope.region.softmax.powers.id
 
     def _can_divide(self, x: Tensor) -> bool:
-        if self._is_of_sums(x := self._scope.links.unshaped(x)):
-            return True
-        if x.id in self._members or x.dtype != FLOAT32 or self._scope.phases.before[x.id] > self._scope.phase:
-            return False
+        if (x := self._scope.links.unshaped(x)).id in self._scope.phases.after_sums or x.id in self._members:
+            return self._is_total(x)
         self.divisors[x.id] = x
-        return True
+        return x.dtype == FLOAT32 and self._scope.phases.before[x.id] <= self._scope.phase
 
-    def _is_of_sums(self, x: Tensor) -> bool:
-        """Such as the inverse of a row's total, which is finite if all that the sums take in is."""
-        return x.id in self._scope.phases.after_sums and x.id not in self._members and matrix_of(x)[1] == 1
+    def _is_total(self, x: Tensor) -> bool:
+        """Whether it is a row's sum of exponentials, which is at least 1 in any row that has hidden keys."""
+        if not (op := self._scope.links.producers.get(x.id)):
+            return x.value == (1,)
+        if op.name == "Select":
+            return all(map(self._is_total, op.inputs[1:]))
+        if op.name in RESHAPING or (op.name == "Add" and op.inputs[1].value == (0,)):
+            return self._is_total(op.inputs[0])
+        return op.name == "ReduceSum" and op.inputs[0].id == self._scope.region.softmax.powers.id
 
     def _finds_finite(self, x: Tensor) -> bool:
-        if x.dtype.kind != "f" or self._is_of_sums(self._scope.links.unshaped(x)):
+        if x.dtype.kind != "f":
             return True
-        if x.id in self._members:
+        if x.id in self._members or x.id in self._scope.phases.after_sums:
             op = self._scope.links.producers[x.id]
+            if x.dtype != FLOAT32 or x.id == self._scope.region.softmax.powers.id:
+                return x.dtype == FLOAT32
             if op.name == "Div" or (op.name == "Maximum" and op.inputs[1].value == (-math.inf,)):
-                is_safe = op.name != "Div" or self._can_divide(op.inputs[1])
-                return x.dtype == FLOAT32 and self._is_finite(op.inputs[0]) and is_safe
-            is_tame = x.dtype == FLOAT32 and (op.name in _MONOTONIC or op.name in _MOVING or op.name == "MatMul")
-            return self._is_zero(x) or (is_tame and all(map(self._is_finite, op.inputs)))
+                return self._is_finite(op.inputs[0]) and (op.name != "Div" or self._can_divide(op.inputs[1]))
+            if op.name == "MatMul" and x.id not in self._members:
+                return self._is_modest(x)
+            is_tame = op.name in _MONOTONIC or op.name in _MOVING or op.name in ("MatMul", "ReduceSum")
+            return is_tame and all(map(self._is_finite, op.inputs))
+        return self._is_modest(x)
+
+    def _is_modest(self, x: Tensor) -> bool:
+        """Of a tensor from outside. Unless it is a constant, each call finds out."""
         if self._scope.phases.before[x.id] > self._scope.phase:
             return False
         while moved := self._scope.links.made_by(x, *_MOVING):
