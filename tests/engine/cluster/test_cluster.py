@@ -114,10 +114,12 @@ def test_jobs_end_with_their_build_and_do_not_hold_back_their_batch(project, das
     for count in range(60):
         project.describe(f"k{count}", count, one={"log": " " * (count * 10)})
     compiler = hang(project, "hung")  # of middling size, so it is neither first nor last
-    with project.start("build", "src", "-o", "out", "--backend=one", *on(dask)) as build:
+    heeding = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}  # a background job ignores it
+    with project.start("build", "src", "-o", "out", "--backend=one", *on(dask), **heeding) as build:
         wait_for(lambda: len(list(project.out.glob("k*.json"))) == 60)
         running = wait_for(lambda: _alive(compiler))
         build.send_signal(number)
+        assert build.wait(60) in (128 + number, -number)
     wait_for(lambda: is_gone(running) and not project.processes())
 
 
