@@ -20,8 +20,8 @@ from kbuild.model.plan import VERSION, Planned, plan_for_any_sizes, plan_of
 from kbuild.model.values import Op
 from kbuild.store import files
 
-# Handing ops to MindSpore and back takes as long as about so many of its small ops do.
-_OPS_PER_REMAINDER, _FREE_REMAINDERS = 8, 4
+# Handing ops to MindSpore and back takes about as long as so many of its small ops, or so many more inputs.
+_OPS_PER_REMAINDER, _INPUTS_PER_REMAINDER, _FREE_REMAINDERS = 8, 8, 4
 
 Build = Callable[[Sequence[bytes], str], object]  # descriptions, into this kernel folder
 
@@ -98,7 +98,8 @@ def _with_places(plan: dict[str, Any], model: Any, mindir: bytes) -> bytes:
 
 
 def _refuse_many_remainders(planned: Planned) -> None:
-    if len(planned.plan["remainders"]) > _FREE_REMAINDERS + planned.fused_ops // _OPS_PER_REMAINDER:
+    cost = sum(1 + len(remainder["inputs"]) // _INPUTS_PER_REMAINDER for remainder in planned.plan["remainders"])
+    if cost > _FREE_REMAINDERS + planned.fused_ops // _OPS_PER_REMAINDER:
         raise ModelError(f"has {planned.refusals.most_common(1)[0][0][0]} and other ops of MindSpore's all through it")
 
 

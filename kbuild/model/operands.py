@@ -135,4 +135,8 @@ WRITTEN_OPERANDS = {
     **dict.fromkeys(("ApplyAdagrad", "ApplyAdagradV2", "ApplyMomentum"), (0, 1)),
     "ApplyAdamWithAmsgradV2": (0, 1, 2, 3),
     "SGD": (0, 3, 5),
+    # These have no rule. Unlisted, they would seem to write the learning rate too, and so run one at a time.
+    "ApplyProximalAdagrad": (0, 1),
+    "ApplyRMSProp": (0, 1, 2),
+    "ApplyCenteredRMSProp": (0, 1, 2, 3),
 }

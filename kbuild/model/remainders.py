@@ -17,15 +17,17 @@ class Remainder(NamedTuple):
 
 
 def remainder_of(model: Any, ops: Sequence[Op], wanted: Container[Tensor]) -> Remainder:
-    """It returns a tuple of the results that are in `wanted`, and of one for each op that would have none."""
-    writer, outputs = _Writer(model, {x for op in ops for x in op.writes}), list[Tensor]()
+    """It returns a tuple: its `outputs`, which are the results in `wanted`, then one that keeps each other op alive."""
+    writer = _Writer(model, {x for op in ops for x in op.writes})
     for op in ops:
         writer.add(op)
-    read = {x for op in ops for x in op.uses()}
+    read, outputs, unread = {x for op in ops for x in op.uses()}, list[Tensor](), list[Tensor]()
     for op in ops:
         results = [x for x in leaves(op.result) if isinstance(x, Result)]
-        outputs += [x for x in results if x in wanted] or results[: not read.intersection(results)]
-    return Remainder(writer.finish(Pack(list(outputs))), writer.inputs, outputs)
+        outputs += [x for x in results if x in wanted]
+        if not any(x in wanted or x in read for x in results):
+            unread += results[:1]
+    return Remainder(writer.finish(Pack([*outputs, *unread])), writer.inputs, outputs)
 
 
 def _set_tensor(message: Any, x: Tensor) -> None:

@@ -273,6 +273,19 @@ def two_sizes():
     return [x.asnumpy().tolist() for x in TwoSizes()(ops.ones((1, 1, 8, 8)), ops.ones((1, 1, 7, 7)))]
 
 
+def updates_with_no_rule():
+    """The weights after two steps of each optimizer whose update stays MindSpore's."""
+    weights = []
+    for optimizer_of in (nn.RMSProp, lambda x, rate: nn.RMSProp(x, rate, centered=True), nn.ProximalAdagrad):
+        ms.set_seed(0)
+        net = nn.SequentialCell(nn.Dense(6, 5), nn.Tanh(), nn.Dense(5, 6))
+        step = nn.TrainOneStepCell(nn.WithLossCell(net, nn.MSELoss()), optimizer_of(net.trainable_params(), 0.1))
+        for _ in range(2):
+            step(ms.Tensor(X), ms.Tensor(X))
+        weights += [float(value) for x in net.trainable_params() for value in x.asnumpy().flat]
+    return weights
+
+
 class Doubled(nn.Cell):
     def construct(self, x):
         return x * 2 + 1

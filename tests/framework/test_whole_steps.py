@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.support.running import EVERYDAY, PROGRAMS, THROUGH_THE_PASS, TRAIN, backends, run
+from tests.support.running import EVERYDAY, PROGRAMS, THROUGH_THE_PASS, TRAIN, backends, plainly, run
 
 MODELS = ("perceptron", "convnet", "transformer", "lstm", "wide_deep", "decoder", "encoder", "resnet", "mobile")
 
@@ -69,6 +69,15 @@ def test_gradients_of_slices_group_norm_and_adaptive_pooling(project, any_mindsp
     assert fused == pytest.approx(unfused, rel=1e-4, abs=1e-4) and tally["failed"] == 0 and "runs unfused" not in err
     infos = "".join(info.read_text() for info in project.root.glob("akg_kernel_meta/*.info"))
     assert '"StridedSliceGrad"' in infos and '"AdaptiveAvgPool2DGrad"' in infos
+
+
+@pytest.mark.thorough(any_mindspore_python="2.10.0")
+def test_updates_that_share_a_learning_rate_are_one_remainder(project, any_mindspore_python):
+    program = (any_mindspore_python, PROGRAMS, "updates_with_no_rule")
+    (fused,), (unfused,) = run(project, "--fuse", "--", *program)[0], plainly(project.tmp, *program)
+    assert fused == pytest.approx(unfused, abs=1e-5)
+    plans = project.root.glob("akg_kernel_meta/.kbuild/plans/*.json")
+    assert [len(json.loads(plan.read_bytes())["remainders"]) for plan in plans] == [1, 1, 1]
 
 
 @pytest.mark.thorough
