@@ -55,3 +55,22 @@ def test_a_second_run_is_checked_and_profiled_and_builds_nothing(project, later_
 def test_a_profile_names_the_line_at_which_a_trace_is_cut(project, mindspore_python):
     _, _, err = run(project, "--fuse", "--profile", "--", mindspore_python, EAGER)
     assert re.search(r"traces ran eagerly, since \w+ was cut at eager.py:\d+, where", err)
+
+
+SHORT_TRAINING = """
+import mindspore as ms
+net = ms.nn.SequentialCell(ms.nn.Dense(8, 8), ms.nn.ReLU(), ms.nn.Dense(8, 2))
+optimizer = ms.nn.SGD(net.trainable_params(), 0.1)
+gradient = ms.value_and_grad(lambda x: net(x).sum(), None, optimizer.parameters)
+for rows in [4] * 8 + [5] * 8:
+    loss, gradients = gradient(ms.ops.ones((rows, 8)))
+    optimizer(gradients)
+    (loss + 1).asnumpy()
+"""
+
+
+@pytest.mark.thorough(any_mindspore_python="2.10.0")
+def test_mindspore_does_not_warn_of_the_passes_that_kbuild_disables(project, any_mindspore_python):
+    (project.root / "train.py").write_text(SHORT_TRAINING)
+    _, _, err = run(project, "--fuse", "--", any_mindspore_python, "train.py")
+    assert "is not valid" not in err

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import functools
@@ -78,6 +79,12 @@ class Compiler:
         core.around_compiles(self._around)
         core.around_graph_runs(self._run_graph)
         core.around_eager_backward(self._around_backward)
+        atexit.register(self._vouch_for_own_flags)
+
+    def _vouch_for_own_flags(self) -> None:
+        """A program that runs by plans never reaches the passes that kbuild disables."""
+        if self._takes_whole_clusters and not flags.asks_for_the_pass(self._users_flags):
+            self.core.mark_disabled_passes_as_met(len(flags.disabled_passes(flags.with_whole_clusters({}))))
 
     def take_whole_graphs(self, runtime: Runtime) -> None:
         """From now on a graph runs by a plan if it can, and is left to MindSpore's graph-kernel pass if not."""

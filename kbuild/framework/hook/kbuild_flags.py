@@ -100,6 +100,10 @@ def unwanted_ops(flags: Flags) -> list[str]:
     return [*_listed(flags, "disable_cluster_ops"), *_listed(flags, "disable_expand_ops")]
 
 
+def disabled_passes(flags: Flags) -> list[str]:
+    return _listed(flags, "disable_pass")
+
+
 def with_whole_clusters(flags: Flags, handed_back: Collection[str] = ()) -> Flags:
     """kbuild's choice, under the user's: an op or a pass that they enable or disable stays so."""
     chosen = {"opt_level": _OPT_LEVEL}

@@ -6,6 +6,7 @@ The tracer must also know every way into MindSpore's C++, which `kbuild_intercep
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import re
@@ -93,6 +94,15 @@ class Core:
 
     def change_setting(self, name: str, value: object) -> None:
         self._context.set_param(getattr(self._names, name), value)
+
+    def mark_disabled_passes_as_met(self, count: int) -> None:
+        """At its exit MindSpore calls each disabled pass that it has not met "not valid". Only C++ keeps that list."""
+        library, checker = ctypes.CDLL(self.native.__file__), "_ZN9mindspore11graphkernel22GraphKernelPassChecker"
+        with contextlib.suppress(AttributeError):  # a release without these names just prints its warnings
+            instance, mark = library[f"{checker}11GetInstanceEv"], library[f"{checker}20SetDisablePassActiveEmb"]
+            instance.restype, mark.argtypes = ctypes.c_void_p, (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_bool)
+            for index in range(count):
+                mark(instance(), index, True)
 
     def compile(self, executor: Any, *given: Any) -> Any:
         """As MindSpore would."""
