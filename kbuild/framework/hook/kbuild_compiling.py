@@ -83,7 +83,7 @@ class Compiler:
 
     def _vouch_for_own_flags(self) -> None:
         """A program that runs by plans never reaches the passes that kbuild disables."""
-        if self._takes_whole_clusters and not flags.asks_for_the_pass(self._users_flags):
+        if self._flags_allow_plans():
             self.core.mark_disabled_passes_as_met(len(flags.disabled_passes(flags.with_whole_clusters({}))))
 
     def take_whole_graphs(self, runtime: Runtime) -> None:
@@ -101,8 +101,10 @@ class Compiler:
         """The ops that the user leaves out of plans. None if the program or its flags allow no plan."""
         self.prepare()
         link.note("fused" if self.is_fusing else "unfused")
-        is_allowed = self._takes_whole_clusters and not flags.asks_for_the_pass(self._users_flags)
-        return flags.unwanted_ops(self._users_flags) if is_allowed else None
+        return flags.unwanted_ops(self._users_flags) if self._flags_allow_plans() else None
+
+    def _flags_allow_plans(self) -> bool:
+        return self._takes_whole_clusters and not flags.asks_for_the_pass(self._users_flags)
 
     def _around(self, compile_graph: Callable[..., Any]) -> Callable[..., Any]:
         def prepared(*given: Any) -> Any:
@@ -151,7 +153,7 @@ class Compiler:
         from .kbuild_exporting import exported
         from .kbuild_plans import NoPlanError
 
-        if not (self.plans and self._takes_whole_clusters) or flags.asks_for_the_pass(self._users_flags):
+        if not (self.plans and self._flags_allow_plans()):
             return None
         obstacles = {
             "runs inside an eager gradient": self.plans.mindspore.records_gradient(),

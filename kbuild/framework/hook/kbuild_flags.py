@@ -119,7 +119,7 @@ def with_whole_clusters(flags: Flags, handed_back: Collection[str] = ()) -> Flag
     rest = {name: value for name, value in flags.items() if name != "enable_pass"}
     if enabled := [name for name in _listed(flags, "enable_pass") if name not in _SPLITTERS + _SIMPLIFIERS]:
         rest["enable_pass"] = _joined(enabled)
-    if disabled := _joined([*_listed(flags, "disable_pass"), *passes]):
+    if disabled := _joined([*disabled_passes(flags), *passes]):
         rest["disable_pass"] = disabled
     return chosen | rest
 
